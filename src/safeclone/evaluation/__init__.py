@@ -1,0 +1,1 @@
+"""Closed-loop evidence: banks, statistics, stress tests."""

@@ -1,0 +1,1 @@
+"""ONNX and C, both generated from a graph."""

@@ -1,0 +1,1 @@
+"""Functions traced into a portable graph."""

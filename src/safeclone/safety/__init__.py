@@ -1,0 +1,1 @@
+"""Safe action sets, the predictive filter and backups."""

@@ -1,0 +1,130 @@
+"""A closed track as a chain of circular arcs, and the map between track and world frames."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from safeclone import fastmath
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """A centre line whose heading is continuous. Methods take scalars and work under JAX.
+
+    Progress `s` is not wrapped: any real value is a place on the track, and laps add up.
+
+    Attributes:
+        lengths, curvatures: of each arc. A positive curvature turns left.
+        left, right: usable width on each side at the start of each arc, linear in between.
+        origin: x, y and heading at s = 0.
+        repairs: what was changed to make a file's track usable.
+    """
+
+    lengths: np.ndarray
+    curvatures: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+    origin: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    repairs: Sequence[str] = ()
+
+    @cached_property
+    def length(self) -> float:
+        return float(self.lengths.sum())
+
+    @cached_property
+    def knots(self) -> np.ndarray:
+        """Rows of (s, x, y, heading) at the start of each arc, and at the end of the last."""
+        turns = self.lengths * self.curvatures
+        heading = self.origin[2] + np.cumsum([0, *turns])
+        chords = (
+            self.lengths * np.sinc(turns / (2 * np.pi)) * np.exp(1j * (heading[:-1] + turns / 2))
+        )
+        points = complex(*self.origin[:2]) + np.cumsum([0, *chords])
+        return np.stack([np.cumsum([0, *self.lengths]), points.real, points.imag, heading], axis=1)
+
+    def _arc(self, s: Array) -> tuple[Array, Array]:
+        """The index of the arc at `s`, and the distance along it."""
+        s = s - self.length * jnp.floor(s / self.length)
+        starts = self.knots[:-1, 0].astype(np.float32)
+        if np.allclose(self.lengths, self.lengths[0]):
+            index = (s * float(1 / self.lengths[0])).astype(jnp.int32).clip(0, len(starts) - 1)
+        else:
+            index = sum((s >= start).astype(jnp.int32) for start in starts[1:])
+        return index, s - _at(starts, index)
+
+    def frame(self, s: Array) -> tuple[Array, Array, Array, Array]:
+        """x, y, heading and curvature of the centre line."""
+        index, along = self._arc(s)
+        x, y, heading = (_at(column, index) for column in self.knots.T[1:])
+        curvature = _at(self.curvatures, index)
+        half_turn = curvature * along / 2
+        chord = along * _sinc(half_turn)
+        middle = heading + half_turn
+        x, y = x + chord * fastmath.cos(middle), y + chord * fastmath.sin(middle)
+        return x, y, middle + half_turn, curvature
+
+    def widths(self, s: Array) -> tuple[Array, Array]:
+        """Usable width to the left and to the right."""
+        index, along = self._arc(s)
+        left, right = (
+            _at(side, index) + along * _at((np.roll(side, -1) - side) / self.lengths, index)
+            for side in (self.left, self.right)
+        )
+        return left, right
+
+    def to_world(self, s: Array, e_y: Array, e_psi: Array) -> tuple[Array, Array, Array]:
+        """The pose (x, y, psi) of a point in the track's frame."""
+        x, y, heading, _ = self.frame(s)
+        return x - e_y * fastmath.sin(heading), y + e_y * fastmath.cos(heading), heading + e_psi
+
+    def to_track(
+        self, x: Array, y: Array, psi: Array, near: Array, iterations: int = 3
+    ) -> tuple[Array, Array, Array]:
+        """(s, e_y, e_psi) of a pose, searching from progress `near`.
+
+        The search is local, so progress is continuous over the start line and where the track
+        passes or crosses itself. Each iteration is exact for the arc that it starts on.
+        """
+        s = near
+        for _ in range(iterations):
+            centre_x, centre_y, heading, curvature = self.frame(s)
+            cos, sin = fastmath.cos(heading), fastmath.sin(heading)
+            ahead = (x - centre_x) * cos + (y - centre_y) * sin
+            aside = (y - centre_y) * cos - (x - centre_x) * sin
+            inward = jnp.maximum(1 - curvature * aside, 0.02)
+            tangent = curvature * ahead / inward
+            small = jnp.abs(tangent) < 0.03
+            ratio = fastmath.arctan(tangent) / jnp.where(small, 1, tangent)
+            along = ahead / inward * jnp.where(small, 1 - tangent**2 / 3, ratio)
+            s = s + along
+        e_y = aside - ahead * tangent / (1 + jnp.sqrt(1 + tangent**2))
+        return s, e_y, fastmath.wrap(psi - heading - curvature * along)
+
+
+def _at(column: np.ndarray, index: Array) -> Array:
+    if np.all(column == column[0]):
+        return jnp.float32(column[0])
+    return jnp.asarray(column, jnp.float32).at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _sinc(x: Array) -> Array:
+    """sin(x) / x for half the turn of an arc, so for |x| up to about 1.6."""
+    square = x * x
+    total = jnp.ones_like(x)
+    for divisor in (156, 110, 72, 42, 20, 6):
+        total = 1 - square * (1 / divisor) * total
+    return total
+
+
+def l_shaped() -> Track:
+    """The benchmark's track, from the public racing code of Cao et al. (arXiv 2503.07737)."""
+    lengths, radii = np.transpose([
+        (2.251, 0), (3.6206855333, 1.1525), (0.901, 0), (1.6024753617, -1.0201675), (0.15, 0),
+        (3.8584491193, 1.2281825), (2.25454, 0), (1.9173571934, 1.2206275), (0.905905, 0),
+    ])  # fmt: skip
+    half_width = np.full(len(lengths), 0.55)
+    return Track(lengths, 1 / np.where(radii == 0, np.inf, radii), half_width, half_width)

@@ -1,0 +1,1 @@
+"""DAgger, safety states and the training loop."""
