@@ -2,6 +2,7 @@
 
 from safeclone.methods.base import Budget, Info, Method, MethodState, Problem, safety_loss
 from safeclone.methods.cloning import Cloning
+from safeclone.methods.diagnostics import diagnose
 from safeclone.methods.interleaved import Interleaved
 from safeclone.methods.penalty import Fused, PrimalDual
 
@@ -15,5 +16,6 @@ __all__ = [
     "MethodState",
     "PrimalDual",
     "Problem",
+    "diagnose",
     "safety_loss",
 ]

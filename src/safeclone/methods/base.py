@@ -47,7 +47,7 @@ class Info(NamedTuple):
     safety_loss: Array
     """Φ: half the mean squared distance from the outputs to their targets."""
     corrected: Array
-    """The share of safety states whose output was not safe."""
+    """The share of safety states whose output was not safe, when last projected."""
 
 
 def scalar(value: ArrayLike) -> Array:
@@ -109,8 +109,15 @@ def safety_loss(
     outputs = problem.outputs(params, safety_batch)
     if targets is None:
         targets = problem.project(jax.lax.stop_gradient(outputs), safety_batch)
+    return shortfall(outputs, targets)
+
+
+def shortfall(outputs: Outputs, targets: Outputs) -> tuple[Array, Array]:
+    """Half the mean squared distance to the finite targets, and the share that are missed."""
     usable = jnp.isfinite(targets).all(axis=1, keepdims=True)
-    squared = jnp.sum(jnp.where(usable, outputs - targets, 0) ** 2, axis=1)
+    # Subtraction alone is not exact: a fused multiply-add skips the rounding of `outputs`.
+    missed = usable & (outputs != targets)
+    squared = jnp.sum(jnp.where(missed, outputs - targets, 0) ** 2, axis=1)
     return jnp.mean(squared) / 2, jnp.mean(squared > 0, dtype=squared.dtype)
 
 

@@ -5,11 +5,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import optax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from safeclone.methods.base import Budget, Info, Method, MethodState, safety_loss, scalar
+from safeclone.methods.base import Budget, Info, Method, MethodState, Outputs, scalar, shortfall
+
+_Carry = tuple[MethodState, Outputs, Info]
 
 
 class Interleaved(Method):
@@ -35,17 +37,29 @@ class Interleaved(Method):
     ) -> tuple[MethodState, Info]:
         state, loss = self._imitate(state, batch, rate)
         safety_rate = rate if self.safety_rate is None else self.safety_rate
-        targets = None
-        if not self.refresh:
-            targets = self.problem.project(self.problem.outputs(state.params, draw(0)), draw(0))
 
-        def correct(index: Array, carry: tuple[MethodState, Info]) -> tuple[MethodState, Info]:
-            state, _ = carry
-            (distance, corrected), gradient = jax.value_and_grad(safety_loss, 1, has_aux=True)(
-                self.problem, state.params, draw(index if self.refresh else 0), targets
-            )
-            gradient = optax.tree.scale(self.safety_weight, gradient)
-            return self._descend(state, gradient, safety_rate), Info(loss, distance, corrected)
+        def objective(params: PyTree, index: Array, held: Outputs) -> tuple[Array, Any]:
+            states = draw(index if self.refresh else 0)
+            outputs = self.problem.outputs(params, states)
 
-        start = state, Info(loss, scalar(0), scalar(0))
-        return jax.lax.fori_loop(0, self.budget(state.iteration), correct, start)
+            # Fixed targets are also projected here, from the very outputs that they are compared
+            # with. Outputs compiled elsewhere round differently, and safe states would be pulled.
+            def project() -> Outputs:
+                targets = self.problem.project(jax.lax.stop_gradient(outputs), states)
+                return targets.astype(outputs.dtype)
+
+            targets = project() if self.refresh else jax.lax.cond(index == 0, project, lambda: held)
+            distance, corrected = shortfall(outputs, targets)
+            return self.safety_weight * distance, (targets, Info(loss, distance, corrected))
+
+        def correct(index: Array, carry: _Carry) -> _Carry:
+            state, held, last = carry
+            gradient, (targets, info) = jax.grad(objective, has_aux=True)(state.params, index, held)
+            corrected = jnp.where(self.refresh | (index == 0), info.corrected, last.corrected)
+            state = self._descend(state, gradient, safety_rate)
+            return state, targets, info._replace(corrected=corrected)
+
+        like = jax.eval_shape(lambda params: self.problem.outputs(params, draw(0)), state.params)
+        start = state, jnp.zeros(like.shape, like.dtype), Info(loss, scalar(0), scalar(0))
+        state, _, info = jax.lax.fori_loop(0, self.budget(state.iteration), correct, start)
+        return state, info
