@@ -1,6 +1,5 @@
 """What every experiment shares: claims, chosen settings, resuming, and the two output files."""
 
-import io
 import json
 import logging
 import math
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from safeclone.experiments import parts
-from safeclone.report.page import Page
+from safeclone.report.page import Cell, Page
 from safeclone.runs.folder import write_atomically
 
 if TYPE_CHECKING:
@@ -78,10 +77,22 @@ class Study:
 
     def figure(self, figure: "Figure", caption: str, name: str) -> None:
         """Put a figure in the report, and save it beside the report as `name`.png."""
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=90, metadata={"Software": None})
-        write_atomically(self.folder / f"{name}.png", image.getvalue())
-        self.page.figure(figure, caption)
+        self.page.figure(figure, caption, name)
+
+
+class _Report(Page):
+    def open_with(self, claims: list[Claim], quick: bool) -> None:
+        """Put the claims, which are known last, first."""
+        body, self._blocks = self._blocks, []
+        self.heading("Claims")
+        if quick:
+            self.text("This is the quick version: too short a run to judge the paper by.", "warn")
+        verdicts = {True: Cell("yes", tone="good"), False: Cell("no", tone="bad")}
+        self.table(
+            ["Claim", "Paper", "Ours", "Held"],
+            [[claim.claim, claim.paper, claim.ours, verdicts[claim.held]] for claim in claims],
+        )
+        self._blocks += body
 
 
 def conduct(
@@ -89,7 +100,8 @@ def conduct(
 ) -> list[Claim]:
     """Carry out `run` in `folder`, and write `results.json` and `report.html` there."""
     with parts.occupy(folder, name, quick):
-        study = Study(folder, quick, Page(title))
+        page = _Report(title, f"safeclone reproduce {name}" + " --quick" * quick)
+        study = Study(folder, quick, page)
         claims = list(run(study))
         results = {
             "format": FORMAT,
@@ -101,26 +113,14 @@ def conduct(
             "results": _plain(study.results),
         }
         write_atomically(folder / "results.json", json.dumps(results, indent=2).encode())
-        _finish_page(study, claims).write(folder / "report.html")
+        page.open_with(claims, quick)
+        if study.settings:
+            page.heading("Settings that we chose").table(
+                ["Setting", "Value", "Why"],
+                [[key, value, study.reasons[key]] for key, value in study.settings.items()],
+            )
+        page.write(folder / "report.html")
     return claims
-
-
-def _finish_page(study: Study, claims: list[Claim]) -> Page:
-    page = study.page
-    page.heading("Claims")
-    if study.quick:
-        page.text("This is the quick version: too short a run to judge the paper by.")
-    page.table(
-        ["Claim", "Paper", "Ours", "Held"],
-        [[c.claim, c.paper, c.ours, "yes" if c.held else "no"] for c in claims],
-    )
-    if study.settings:
-        page.heading("Settings that we chose")
-        page.table(
-            ["Setting", "Value", "Why"],
-            [[name, str(value), study.reasons[name]] for name, value in study.settings.items()],
-        )
-    return page
 
 
 def _plain(value: Any) -> Any:
