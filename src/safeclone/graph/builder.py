@@ -65,10 +65,7 @@ class Builder:
     def finish(self, result: Value) -> Graph:
         """The graph of the nodes that `result` needs."""
         output = self._vector(result)
-        needed = {0, output}
-        for index in range(output, 0, -1):
-            if index in needed:
-                needed.update(self._nodes[index].operands)
+        needed = Graph(tuple(self._nodes), output, self._constants).needed()
         renumbered = {old: new for new, old in enumerate(sorted(needed))}
         nodes = tuple(
             node._replace(operands=tuple(renumbered[operand] for operand in node.operands))

@@ -53,6 +53,14 @@ class Graph:
                 found.add(index)
         return frozenset(found)
 
+    def needed(self) -> set[int]:
+        """The input, the output, and the nodes that the output depends on."""
+        found = {0, self.output}
+        for index in range(self.output, 0, -1):
+            if index in found:
+                found.update(self.nodes[index].operands)
+        return found
+
     def check(self, weights: Tensors) -> None:
         """Raise `InputError` unless every back end can run this graph within its bounds."""
         check_limits(len(self.nodes), sum(node.size for node in self.nodes))
@@ -75,6 +83,8 @@ class Graph:
                     f"Node {index} is not a valid {node.op!r:.40} of size {node.size} "
                     f"for operands of sizes {sizes[:8]}."
                 )
+        if len(self.needed()) < len(self.nodes):
+            raise InputError("The graph has nodes that its output does not need.")
         if sum(self.nodes[index].size for index in self.varying) > MAX_VARYING_VALUES:
             raise InputError(f"One call computes over {MAX_VARYING_VALUES:,} values, the limit.")
 

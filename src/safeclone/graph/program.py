@@ -100,8 +100,11 @@ class Program:
             raise InputError(f"A policy is limited to {MAX_CONVERTERS} converters.")
         for name, converter in self.converters.items():
             check_identifier(name, "A converter's name")
-            if name in ("act", "self_test"):
-                raise InputError(f"A converter cannot be named {name!r}: the C export uses that.")
+            if name in ("act", "self_test") or not name.islower():
+                raise InputError(
+                    f"A converter's name must be in lower case, and neither 'act' nor "
+                    f"'self_test', but is {name!r}."
+                )
             converter.check({})
 
 
