@@ -27,6 +27,18 @@ def is_fixed(bank: Bank) -> bool:
     return bank.starts is not None and not callable(bank.starts)
 
 
+def episode_length(task: Task, bank: Bank) -> int:
+    """The steps in each of the bank's episodes."""
+    return task.steps if bank.steps is None else bank.steps
+
+
+def bank_size(bank: Bank) -> int:
+    """The episodes that the bank runs unless told otherwise."""
+    if bank.starts is None or callable(bank.starts):
+        return bank.episodes
+    return max(len(np.atleast_2d(bank.starts)), 1)
+
+
 def draw_starts(system: System, bank: Bank, episodes: int) -> np.ndarray:
     """The bank's first starts. A fixed bank gives fewer if it runs out: no start is repeated."""
     source = system.sample_starts if bank.starts is None else bank.starts

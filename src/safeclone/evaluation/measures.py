@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from safeclone import seeds
 from safeclone.batching import batched
 from safeclone.errors import InputError
 from safeclone.rollout import Trajectories
@@ -67,14 +66,18 @@ def least_margins(trajectories: Trajectories) -> Float[np.ndarray, "episodes con
     return -peaks
 
 
-@lru_cache(maxsize=8)
-def margin_scale(system: System) -> Float[np.ndarray, "1 constraints"]:
-    """Each constraint's typical size in the operating range, so that margins can be compared."""
-    states = system.sample_range(seeds.stream("evaluation", "scale"), 512)
-    size = np.abs(system.constraint_values(states)).mean(axis=0, keepdims=True)
-    return np.where(np.isfinite(size) & (size > 0), size, 1)
+def scaled(system: System, margins: np.ndarray) -> Float[np.ndarray, "episodes constraints"]:
+    """Margins in steps' worth of change, so that different constraints can be compared."""
+    return margins.astype(np.float64) / system.limit_change[None, : margins.shape[1]]
 
 
 def safety_score(system: System, margins: np.ndarray) -> Float[np.ndarray, " episodes"]:
     """One number an episode from its `least_margins`: lower is worse, and negative violates."""
-    return (margins.astype(np.float64) / margin_scale(system)).min(axis=1)
+    return scaled(system, margins).min(axis=1)
+
+
+def closest_approach(system: System, episode: Trajectories) -> tuple[int, int]:
+    """The step and the constraint of one episode's first violation, or else its nearest miss."""
+    margins = scaled(system, -episode.constraints[0, : first_violation(episode)[0] + 1])
+    step, constraint = np.unravel_index(margins.argmin(), margins.shape)
+    return int(step), int(constraint)

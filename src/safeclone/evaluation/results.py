@@ -10,7 +10,7 @@ from safeclone.rollout import NOMINAL, Disturbance
 PERCENTILES = (0.1, 1, 5, 25, 50, 75, 95)
 
 # Keys that `Evidence` puts beside an evaluation's own. No metric may hide one.
-_EVIDENCE_KEYS = {"format", "task", "banks", "expert", "stress", "search", "versions", "remarks"}
+_EVIDENCE_KEYS = {"format", "task", "plant", "banks", "expert", "stress", "search", "versions"}
 
 
 class Record(BaseModel):

@@ -67,7 +67,7 @@ def render(figure: Figure, kind: str) -> bytes:
         for artist in figure.findobj():
             if isinstance(artist, Text):
                 artist.set_parse_math(False)
-                artist.set_text(_printable(artist.get_text()))
+                artist.set_text(printable(artist.get_text()))
             elif isinstance(artist, QuadMesh) or (
                 isinstance(artist, Collection) and len(artist.get_offsets()) > 2000  # type: ignore[arg-type]
             ):
@@ -83,6 +83,12 @@ def data_uri(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(render(figure, "svg")).decode()
 
 
-def _printable(text: str) -> str:
-    """XML has no way to write a control character."""
+def printable(text: str) -> str:
+    """Text without control characters, which XML cannot hold and a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+def short(text: str, limit: int = 48) -> str:
+    """A name that fits in a figure, cut in the middle if it must be."""
+    half = (limit - 1) // 2
+    return text if len(text) <= limit else f"{text[:half]}…{text[-half:]}"

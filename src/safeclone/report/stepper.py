@@ -68,7 +68,8 @@ def encode(scenes: Mapping[Any, Scene], selectors: Sequence[str]) -> dict[str, A
     """The scenes as the data that the page's script draws."""
     if not scenes or not all(scene.frames for scene in scenes.values()):
         raise InputError("A stepper needs at least one scene, and each scene at least one frame.")
-    backgrounds: dict[Figure, dict[str, Any]] = {}
+    backgrounds: list[dict[str, Any]] = []
+    numbers: dict[Figure, int] = {}
     styles: dict[tuple[Any, ...], int] = {}
     encoded = []
     for key, scene in scenes.items():
@@ -77,8 +78,10 @@ def encode(scenes: Mapping[Any, Scene], selectors: Sequence[str]) -> dict[str, A
             raise InputError(f"The scene {key!r} needs one choice for each of {list(selectors)}.")
         figure = scene.axes.get_figure(root=True)
         assert figure is not None
-        if figure not in backgrounds:
-            backgrounds[figure] = _background(figure)
+        if figure not in numbers:
+            if (background := _background(figure)) not in backgrounds:
+                backgrounds.append(background)
+            numbers[figure] = backgrounds.index(background)
 
         def shapes(given: Sequence[Shape], scene: Scene = scene, figure: Figure = figure) -> list:
             return [_shape(shape, shape.axes or scene.axes, figure, styles) for shape in given]
@@ -88,12 +91,12 @@ def encode(scenes: Mapping[Any, Scene], selectors: Sequence[str]) -> dict[str, A
             for frame in scene.frames
         ]
         encoded.append({
-            "choice": choice, "background": list(backgrounds).index(figure), "frames": frames,
+            "choice": choice, "background": numbers[figure], "frames": frames,
             "fixed": shapes(scene.fixed), "trails": shapes(scene.trails),
         })  # fmt: skip
     return {
         "unit": _UNITS_PER_POINT,
-        "backgrounds": list(backgrounds.values()),
+        "backgrounds": backgrounds,
         "styles": list(styles),
         "scenes": encoded,
     }
