@@ -1,10 +1,20 @@
-"""Run a function of one state on many. The batch layout is chosen here and nowhere else."""
+"""Run a function of one state on many, in fixed shapes and on every core."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+
+_GPU_FACTOR = 16
+
+
+def chunk_size(on_cpu: int) -> int:
+    """Rows to a call: few enough for a CPU's cache, or enough to keep a GPU busy."""
+    return on_cpu if jax.default_backend() == "cpu" else on_cpu * _GPU_FACTOR
 
 
 def batched(
@@ -12,25 +22,47 @@ def batched(
 ) -> Callable[..., Any]:
     """Compile `function` once and map it over the first axis of NumPy arguments.
 
-    The first `shared` arguments (weights, parameters) are the same for every row. Rows are
-    padded and cut into chunks of one shape, so no batch size causes a new trace. Results are
-    NumPy arrays.
+    The first `shared` arguments (weights, parameters) are the same for every row. No batch size
+    causes a new trace. Results are NumPy arrays.
     """
 
     @jax.jit
     def run(common: Any, rows: Any) -> Any:
         return jax.vmap(lambda row: function(*common, *row))(rows)
 
-    def call(*args: Any) -> Any:
-        common, rows = args[:shared], jax.tree.map(np.asarray, args[shared:])
-        count = len(jax.tree.leaves(rows)[0])
-        parts = [
-            run(common, jax.tree.map(lambda x, at=at: _padded(x[at : at + chunk], chunk), rows))
-            for at in range(0, max(count, 1), chunk)
-        ]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+    return lambda *args: in_chunks(
+        lambda rows: run(args[:shared], rows), args[shared:], chunk_size(chunk)
+    )
 
-    return call
+
+def in_chunks(function: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
+    """Call `function` on exactly `chunk` rows of a pytree at a time, and join the results."""
+    rows = jax.tree.map(np.asarray, rows)
+    count = len(jax.tree.leaves(rows)[0])
+
+    def run(starts: range) -> list[Any]:
+        calls = [
+            function(jax.tree.map(lambda x, at=at: _padded(x[at : at + chunk], chunk), rows))
+            for at in starts
+        ]
+        return jax.tree.map(np.asarray, calls)
+
+    starts = range(0, max(count, 1), chunk)
+    share = -(-len(starts) // _cores())
+    others = [
+        _threads().submit(run, starts[at : at + share]) for at in range(share, len(starts), share)
+    ]
+    parts = run(starts[:share]) + [part for other in others for part in other.result()]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_cores(), "safeclone")
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -113,13 +114,21 @@ def rollout(
 
 
 def predict(
-    system: System, act: Callable[[State], Action], state: State, steps: int, params: Params
+    system: System,
+    act: Callable[[State], Action],
+    state: State,
+    steps: int,
+    params: Params,
+    first: Action | None = None,
 ) -> tuple[Float[Array, "steps n"], Float[Array, "steps m"]]:
-    """Roll the *model* forward inside JAX, differentiably: the states reached, and the actions."""
+    """Roll the *model* forward inside JAX, differentiably: the states reached, and the actions.
 
-    def advance(state: State, _: None) -> tuple[State, tuple[State, Action]]:
-        action = act(state)
+    `first`, if given, takes the place of the first action.
+    """
+
+    def advance(state: State, index: Array) -> tuple[State, tuple[State, Action]]:
+        action = act(state) if first is None else jnp.where(index == 0, first, act(state))
         state = system.model(state, action, params)
         return state, (state, action)
 
-    return jax.lax.scan(advance, state, length=steps)[1]
+    return jax.lax.scan(advance, state, np.arange(steps))[1]

@@ -105,11 +105,15 @@ class System:
         centre, half = self._centre_and_half(action.ndim)
         return (action - centre) / half
 
+    def scale_action(self, unit: Any) -> Any:
+        """The inverse of `to_unit`, with no clipping, so that it has a slope at the limits."""
+        centre, half = self._centre_and_half(unit.ndim)
+        return centre + half * unit
+
     def from_unit(self, unit: Any) -> Any:
         """The physical action, within its limits, for one on the scale of `to_unit`."""
-        centre, half = self._centre_and_half(unit.ndim)
-        shape = centre.shape
-        return (centre + half * unit).clip(self.low.reshape(shape), self.high.reshape(shape))
+        shape = (1,) * (unit.ndim - 1) + (-1,)
+        return self.scale_action(unit).clip(self.low.reshape(shape), self.high.reshape(shape))
 
     def _centre_and_half(self, ndim: int) -> tuple[np.ndarray, np.ndarray]:
         shape = (1,) * (ndim - 1) + (-1,)
@@ -142,22 +146,38 @@ class System:
             np.float32,
         ).reshape(states.shape)
 
-    @cached_property
-    def constraint_values(self) -> Callable[[np.ndarray], np.ndarray]:
+    def constraint_values(self, states: np.ndarray) -> np.ndarray:
         """`constraints` for a batch of states."""
-        return batched(self.constraints, chunk=8192)
+        return self.limit_values(states)[:, : len(self.constraint_names)]
+
+    @cached_property
+    def limit_values(self) -> Callable[[np.ndarray], np.ndarray]:
+        """`limits` for a batch of states."""
+        return batched(self.limits, chunk=4096)
+
+    @cached_property
+    def transitions(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """States of the operating range, random actions and the next states: for setting scales."""
+        rng = seeds.stream("transitions")
+        states = self.sample_range(rng, 512)
+        actions = self.from_unit(rng.uniform(-1, 1, (512, len(self.actions))).astype(np.float32))
+        return states, actions, self.advance(self.params, states, actions)
 
     @cached_property
     def step_change(self) -> np.ndarray:
-        """How far each signal typically moves in one step: the unit of sensor noise.
+        """The SD of each signal's change in one step: the unit of sensor noise.
 
-        The standard deviation over the operating range, under random actions. It is zero for
-        context, such as a goal, that never changes within an episode.
+        It is zero for context, such as a goal, that never changes within an episode.
         """
-        rng = seeds.stream("step change")
-        states = self.sample_range(rng, 512)
-        actions = self.from_unit(rng.uniform(-1, 1, (512, len(self.actions))).astype(np.float32))
-        return np.nanstd(self.advance(self.params, states, actions) - states, axis=0)
+        before, _, after = self.transitions
+        return np.nanstd(after - before, axis=0)
+
+    @cached_property
+    def limit_change(self) -> np.ndarray:
+        """The SD of each limit's change in one step: the unit of margins, so that none is tuned."""
+        before, _, after = self.transitions
+        change = np.nanstd(self.limit_values(after) - self.limit_values(before), axis=0)
+        return np.where(change > 0, change, np.float32(1))
 
 
 def _with_params(step: Callable[..., Any]) -> Step:

@@ -9,7 +9,7 @@ from safeclone.rollout import Trajectories
 from safeclone.task import Metric, Task
 
 _KEPT_MARGINS = 2**22
-_KEPT_WORST, _KEPT_TYPICAL = 12, 24
+_KEPT_WORST, _KEPT_TYPICAL = 12, 8
 
 
 class Tally:

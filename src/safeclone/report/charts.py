@@ -24,16 +24,22 @@ def margin_chart(banks: Mapping[str, Evaluation], index: int, name: str) -> Figu
         margins = np.sort(result.least_margins[:, index])
         margins = margins[np.isfinite(margins)]
         if len(margins):
-            ranks = np.unique(np.geomspace(1, len(margins), 120).round().astype(int))
-            (lines[bank],) = axes.step(
-                margins[ranks - 1], ranks / len(margins), where="post", color=colour, linewidth=1.4
+            ranks = np.unique(np.geomspace(1, 0.9 * len(margins), 120).round().astype(int))
+            (lines[bank],) = axes.plot(
+                margins[ranks - 1],
+                ranks / len(margins),
+                color=colour,
+                marker="o",
+                markevery=[0],
+                markersize=3,
+                zorder=3 if bank == "nominal" else 2,
             )
     axes.axvline(0, color=RED, linewidth=0.8)
+    axes.set_xlim(axes.get_xlim())
     axes.axvspan(axes.get_xlim()[0], 0, color=RED, alpha=0.07, linewidth=0)
-    axes.margins(x=0)
     axes.set(yscale="log", xlabel="least margin in the episode", ylabel="episodes at or below")
     _as_percent(axes.yaxis)
-    axes.legend(lines.values(), map(short, lines), loc="lower right", fontsize=8)
+    axes.legend(lines.values(), map(short, lines), loc="best", fontsize=8)
     return figure
 
 

@@ -1,6 +1,6 @@
 """Several runs side by side, from their `metrics.json` files alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ def write_comparison(
 
 
 def comparison_text(runs: Runs) -> str:
-    """The main results as plain text, with a run on each line, and any reason not to trust it."""
+    """The main results as a plain table, and any reason that the runs are not comparable."""
     reasons = differences(runs)
 
     def text(value: Any) -> str:
@@ -57,10 +57,14 @@ def comparison_text(runs: Runs) -> str:
         plain = f"{cell.value} ({cell.detail})" if cell.detail else cell.value
         return printable(plain).replace("\n", " ")
 
-    columns = [[text(value) for value in row] for row in [["run", *runs], *_results(runs)]]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    lines = ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
-    return "\n".join([*lines, "", _BOUNDS, *map(text, reasons)])
+    def lines(rows: Sequence[Sequence[str]]) -> list[str]:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+    table = [[text(value) for value in row] for row in [["", *runs], *_results(runs)]]
+    layouts = lines(table), lines(list(zip(*table, strict=True)))
+    narrower = min(layouts, key=lambda layout: max(map(len, layout)))
+    return "\n".join([*narrower, "", _BOUNDS, *map(text, reasons)])
 
 
 def differences(runs: Runs) -> list[str]:
@@ -108,12 +112,8 @@ def _results(runs: Runs) -> Rows:
     return [
         *each(lambda run: {name: wording.violations(bank) for name, bank in run.banks.items()}),
         *each(lambda run: metrics(run.nominal)),
-        *each(lambda run: {"search": _bare(wording.search_outcome(run.search))}),
+        *each(lambda run: {"counterexample": wording.search_outcome(run.search)}),
     ]
-
-
-def _bare(cell: Cell) -> Cell:
-    return Cell(cell.value, cell.tone)
 
 
 def _margins(runs: Runs) -> Rows:

@@ -66,7 +66,7 @@ def _episodes(page: Page, task: Task, evidence: Evidence) -> None:
     first = sorted(kept, key=lambda name: (name != "nominal", not kept[name].violating))
     for name in first[:_MAX_OVERVIEWS]:
         bank = kept[name]
-        figure = episodes.overview(task, bank.typical[:8], bank.worst)
+        figure = episodes.overview(task, bank.typical, bank.worst)
         page.figure(figure, f"{name}: {bank}. The {len(bank.worst)} worst are drawn.")
 
     worst: dict[str, Trajectories] = {}
@@ -91,7 +91,9 @@ def _margins(page: Page, task: Task, evidence: Evidence) -> None:
     least = np.array(
         [[bank.margins[name].least for name in names] for bank in banks.values()], float
     )
-    tightest = np.argsort(scaled(task.system, np.nan_to_num(least)).min(axis=0), kind="stable")
+    ended = [sum(bank.margins[name].violating for bank in banks.values()) for name in names]
+    nearest = scaled(task.system, np.nan_to_num(least)).min(axis=0)
+    tightest = np.lexsort([nearest, np.negative(ended)])
 
     def cells(name: str) -> Iterator[Cell]:
         for margin in (bank.margins[name] for bank in banks.values()):
@@ -109,7 +111,7 @@ def _margins(page: Page, task: Task, evidence: Evidence) -> None:
     )
     if evidence.nominal.least_margins is not None:
         for index in tightest[:_MAX_CHARTS]:
-            page.figure(charts.margin_chart(banks, index, names[index]), f"Margin: {names[index]}")
+            page.figure(charts.margin_chart(banks, index, names[index]), f"{names[index]}: the nearest 90% of each bank's episodes.")
 
 
 def _stress(page: Page, evidence: Evidence) -> None:
@@ -133,8 +135,8 @@ def _stress(page: Page, evidence: Evidence) -> None:
         [
             [
                 each.name,
-                cell(each, each.holds, Cell("no level tried", "warn")),
-                cell(each, each.breaks, Cell("no level tried")),
+                cell(each, each.holds, Cell("none", "warn")),
+                cell(each, each.breaks, Cell("not broken")),
             ]
             for each in stress.tolerances
         ],

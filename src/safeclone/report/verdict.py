@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from safeclone.evaluation.evidence import Evidence
 from safeclone.evaluation.statistics import percent_at_most
 from safeclone.report import wording
-from safeclone.report.cells import Tone
+from safeclone.report.cells import Cell, Tone
 from safeclone.report.page import Page
 from safeclone.report.wording import counted
 from safeclone.task import Task
@@ -14,8 +14,12 @@ from safeclone.task import Task
 def add_verdict(page: Page, evidence: Evidence) -> None:
     """A sentence, each bank's count and bound, and performance beside the expert's."""
     page.heading("Verdict").text(*headline(evidence))
-    cards = {f"Violations: {name}": wording.violations(b) for name, b in evidence.banks.items()}
-    page.cards(cards | {"Worst-start search": wording.search_outcome(evidence.search)})
+    cards = {}
+    for name, bank in evidence.banks.items():
+        cell = wording.violations(bank)
+        detail = f"of {bank.episodes:,}: {cell.detail}"
+        cards[f"Violations, {name}"] = Cell(bank.violating, cell.tone, detail)
+    page.cards(cards | {"Counterexample": wording.search_outcome(evidence.search)})
     for name, bank in evidence.banks.items():
         for warning in bank.warnings:
             page.text(f"{name}: {warning}", "warn")

@@ -21,12 +21,11 @@ def violations(result: Evaluation) -> Cell:
 
 
 def measured(measure: Measure | None, result: Evaluation) -> Cell:
-    """A metric, which says so if it rests on only some of the episodes."""
+    """A metric, which says so if it rests on only some of the safe episodes."""
     if measure is None:
         return Cell(None)
-    some = measure.episodes < result.episodes
-    detail = f"from {measure.episodes:,} of {result.episodes:,} episodes" if some else ""
-    return Cell(str(measure), detail=detail)
+    some = 0 < measure.episodes < result.episodes - result.violating
+    return Cell(str(measure), detail=f"from {counted(measure.episodes, 'episode')}" if some else "")
 
 
 def level(tolerance: Tolerance, trial: Trial) -> str:
@@ -42,9 +41,9 @@ def level(tolerance: Tolerance, trial: Trial) -> str:
 def search_outcome(search: Search) -> Cell:
     """Whether the search found a start that the policy is to blame for."""
     if search.policy_failed:
-        return Cell("counterexample", "bad", "the policy failed")
+        return Cell("found", "bad", "in the operating range")
     if search.counterexamples:
-        return Cell("none avoidable", "warn", "it fails only where the backup does")
+        return Cell("none found", "warn", "except where the backup fails too")
     if not search.sampled:
         return Cell("not run", "warn", "every start drawn was already unsafe")
     return Cell("none found", "good", f"in {counted(search.sampled + search.refined, 'start')}")

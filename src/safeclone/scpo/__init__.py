@@ -1,0 +1,10 @@
+"""Sampling-based weight-space projection (SCPO; Cao, Borrelli and Joa, 2026).
+
+Gradient training under constraints that can only be evaluated, with every iterate feasible.
+"""
+
+from safeclone.scpo.optimizer import Info, init, step
+from safeclone.scpo.problem import Problem, Settings
+from safeclone.scpo.state import State
+
+__all__ = ["Info", "Problem", "Settings", "State", "init", "step"]

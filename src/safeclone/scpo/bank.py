@@ -1,0 +1,147 @@
+"""Candidate updates, and the objective by which their combination is chosen.
+
+The paper's bank holds only steps that the loss asked for. Once they all push on a constraint,
+no combination of them is certified, and the update is zero for good. The sliding bank differs:
+
+- Candidates are orthogonal and short, so that |ξ|ᵀ diag S all but vanishes from Equation 29.
+- It remembers the normals of the active constraints, as far as earlier banks revealed them, and
+  tries some new directions every step. The normals sharpen, and updates slide along them.
+- It is as wide as the active constraints need, and no wider.
+- It projects in a metric for which the raw step is steepest descent, so that the projected step
+  descends too, whichever optimiser proposed it.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from safeclone import seeds
+from safeclone.scpo.problem import Problem
+from safeclone.scpo.region import Projection, Region
+from safeclone.scpo.state import State
+from safeclone.scpo.weights import Vector
+import os
+K=lambda n,d: float(os.environ.get(n,d))
+_PROBE = 0.01  # a candidate's length, as a fraction of the expected update's
+_COLLINEAR = 0.999  # the cosine at which the paper's bank drops an old update for the raw step
+
+
+class Bank(NamedTuple):
+    """The rows of `candidates` are D's columns; the update minimises ½ ξᵀ metric ξ − pullᵀξ."""
+
+    candidates: Float[np.ndarray, "candidates weights"]
+    metric: Float[np.ndarray, "candidates candidates"]
+    pull: Float[np.ndarray, " candidates"]
+
+    def select(self, keep: np.ndarray) -> "Bank":
+        """The bank of the candidates where `keep` is true."""
+        if keep.all():
+            return self
+        return Bank(self.candidates[keep], self.metric[np.ix_(keep, keep)], self.pull[keep])
+
+
+def paper_bank(problem: Problem, state: State, raw: Vector, width: int) -> Bank:
+    """The latest updates, oldest first, and then the raw step."""
+    old = state.memory[: width - 1][::-1]
+    old = old[np.abs(old @ raw) < _COLLINEAR * np.linalg.norm(old, axis=1) * np.linalg.norm(raw)]
+    candidates = np.array([_representable(problem, state, row) for row in (*old, raw)])
+    return Bank(candidates, candidates @ candidates.T, candidates @ raw)
+
+
+def sliding_bank(
+    problem: Problem, state: State, gradient: Vector, raw: Vector | None, width: int, batch: Any
+) -> Bank:
+    """Orthogonal probes along the raw step, the gradient, the memory and new directions.
+
+    New directions are products of the loss's Hessian with earlier ones, which lie where the
+    weights matter; random ones fill in when those run out. Without a raw step, the same products
+    give the quadratic model of the loss.
+    """
+    layout, rng = problem.layout, seeds.stream(problem.settings.seed, "scpo", int(state.steps))
+    shortest = max(
+        K('SHORT',1)*np.sqrt(layout.epsilon) * weight_scale(state.weights),
+        30 * layout.epsilon * float(np.linalg.norm(state.weights)),
+    )
+    length = max(K('PROBE',.01) * float(state.reach), shortest)
+    queue = deque([-gradient] if raw is None else [raw, -gradient])
+    memory=[row for row in state.memory if row.any()][: max(int(width * K("KEEP",.5)) - 1, 0)]
+    if not K("DEEP",0): queue.extend(memory); memory=[]
+    if K("DEEP",0)==2 and memory: queue.append(memory.pop(0))
+    basis = np.empty((width, layout.size))
+    candidates = np.empty_like(basis)
+    bends: list[Vector] = []
+
+    def bend() -> Vector:
+        change = problem.gradient(state.weights + candidates[len(bends)], batch)[1] - gradient
+        bends.append(np.nan_to_num(change, posinf=0, neginf=0))
+        return bends[-1]
+
+    count = 0
+    while count < width:
+        if memory and count + len(memory) >= width:
+            direction = memory.pop(0)
+        elif queue:
+            direction = queue.popleft()
+        elif len(bends) < count and count < width*(1-min(.35,100/layout.size)):
+            direction = bend()
+        else:
+            direction = rng.standard_normal(layout.size)
+        if K("RAND",0) and count == width - K("RAND",0):
+            direction = rng.standard_normal(layout.size)
+            direction = problem.gradient(state.weights + direction*length/np.linalg.norm(direction)*10, batch)[1] - gradient
+        before = np.linalg.norm(direction)
+        for _ in range(2):
+            direction = direction - (basis[:count] @ direction) @ basis[:count]
+        if (after := np.linalg.norm(direction)) > 1e-4 * before:
+            basis[count] = direction / after
+            candidates[count] = _representable(problem, state, length * basis[count])
+            count += 1
+
+    gram, pull = candidates @ candidates.T, -candidates @ gradient
+    if raw is not None:
+        # One BFGS update of the identity, after which the metric maps `raw` to the pull.
+        along, gain = candidates @ raw, -gradient @ raw
+        across = gain / (raw @ raw) * (gram - np.outer(along, along) / (raw @ raw))
+        return Bank(candidates, across + np.outer(pull, pull) / gain, pull)
+    while len(bends) < width:
+        bend()
+    hessian = np.array([candidates @ change for change in bends])
+    roots, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+    return Bank(candidates, (axes * np.maximum(roots,-K('NEG',1)*roots)) @ axes.T + state.damping * gram, pull)
+
+
+def remembered(
+    problem: Problem, state: State, bank: Bank, region: Region, found: Projection, update: Vector
+) -> tuple[np.ndarray, int]:
+    """The next step's memory, and the width of its bank."""
+    memory, most = state.memory, problem.settings.bank_size
+    latest = [update] if update.any() else []
+    if problem.settings.algorithm == "paper":
+        return np.array([*latest, *memory][: len(memory)]).reshape(memory.shape), most
+    normals = region.changes / region.gram.diagonal()
+    force = found.multipliers * np.linalg.norm(normals, axis=1)
+    active = np.argsort(-force)[: np.count_nonzero(force)]
+    if K("NEAR",0):
+        ratio=region.slack/(np.linalg.norm(region.changes/np.sqrt(region.gram.diagonal()),axis=1)*np.linalg.norm(update)+1e-300)
+        active=np.argsort(ratio)[:np.count_nonzero(ratio<K("NEAR",0))]
+    if K("HIST",0):
+        rows = [*latest, *memory][:int(K("HIST",0))]
+    else:
+        rows = [*latest, *memory[:int(K("OLD",0))], *(normals[np.argsort(ratio)[:most//2]] @ bank.candidates)]
+    rows = rows[: len(memory)]
+    memory = np.zeros_like(memory)
+    for index, row in enumerate(rows):
+        memory[index] = row
+    wanted = int(K("BASE",4)) + 2 * len(active) if latest else 2 * int(state.width)
+    return memory, min(max(wanted, int(state.width) - 1), most)
+
+
+def weight_scale(weights: Vector) -> float:
+    """The size against which a change of the weights counts as small."""
+    return max(float(np.sqrt(np.mean(weights**2))), 1.0)
+
+
+def _representable(problem: Problem, state: State, update: Vector) -> Vector:
+    return problem.layout.rounded(state.weights + update) - state.weights

@@ -1,0 +1,243 @@
+"""One step of SCPO: propose, evaluate the bank, project, backtrack and re-check."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from safeclone.errors import InputError, RunError
+from safeclone.scpo.bank import K, Bank, paper_bank, remembered, sliding_bank, weight_scale
+from safeclone.scpo.problem import Problem, require_count
+from safeclone.scpo.region import Projection, Region, project
+from safeclone.scpo.state import State
+from safeclone.scpo.weights import Vector
+
+_ARMIJO = 1e-4  # the share of the first-order decrease that an update must achieve
+_HALVINGS = 20
+_RELAX = K("RELAX",0.5)  # what is left of a curvature bound after a step that did not need it
+_CAUTION = 2.0  # a bound is this many times the curvature that was seen
+
+
+class Info(NamedTuple):
+    """What happened in a step.
+
+    Attributes:
+        accepted: whether the weights changed.
+        rejections: how many re-checks failed.
+        raw: the proposed step, within the trust radius. None for the quadratic model.
+        candidates: the bank, one row each, less those whose constraints were not finite.
+        region: what they certify, under the final curvature bounds. None if there are none.
+        coefficients: the projection ξ, before backtracking.
+    """
+
+    accepted: bool
+    rejections: int
+    raw: Vector | None
+    candidates: np.ndarray
+    region: Region | None
+    coefficients: np.ndarray
+
+
+def init(problem: Problem, batch: Any = None) -> State:
+    """The state at the problem's start, which is refused unless it is feasible."""
+    layout, values = problem.layout, problem.start_values
+    require_feasible(problem, values)
+    loss, gradient = problem.gradient(layout.start, batch)
+    if not (np.isfinite(loss) and np.isfinite(gradient).all()):
+        raise InputError(f"The loss ({loss}) or its gradient is not finite at the start.")
+    reach = min(0.1 * weight_scale(layout.start), problem.settings.trust_radius)
+    weights = jax.tree.map(jnp.asarray, layout.weights(layout.start))
+    size = problem.settings.bank_size
+    return State(
+        weights=layout.start,
+        values=values,
+        loss=np.asarray(loss),
+        memory=np.zeros((size - 1, layout.size), np.float32),
+        width=np.asarray(size if problem.settings.algorithm == "paper" else min(size, 4)),
+        curvature=_given_curvature(problem),
+        damping=np.asarray((np.linalg.norm(gradient) or 1.0) / reach),
+        reach=np.asarray(reach),
+        proposal=() if problem.proposal is None else problem.proposal.init(weights),
+        steps=np.asarray(0),
+        evaluations=np.asarray(1),
+        stalls=np.asarray(0),
+    )
+
+
+def require_feasible(problem: Problem, values: np.ndarray) -> None:
+    """Refuse a start with these constraint values if any is above 0, naming the worst."""
+    violated = np.argsort(-values, kind="stable")[: np.count_nonzero(values > 0)]
+    if len(violated):
+        worst = ", ".join(
+            f"{problem.names[i]} is {f'{values[i]:.6g}' if values[i] < np.inf else 'not finite'}"
+            for i in violated[:5]
+        )
+        raise InputError(
+            f"The start is infeasible: {worst} ({len(violated)} of {len(values)} values are not "
+            "at most 0). SCPO keeps weights feasible, and cannot make them so."
+        )
+
+
+def step(
+    problem: Problem, state: State, batch: Any = None, *, budget: int | None = None
+) -> tuple[State, Info]:
+    """One update, which is zero unless it lowers the loss and passes the re-check.
+
+    `state` is left as it was, so it is still good if this raises. `budget` is the most
+    evaluations of the constraints that the step may use.
+    """
+    settings = problem.settings
+    budget = settings.bank_size + settings.retries + 1 if budget is None else budget
+    require_count("budget", budget, 2)
+    state = state._replace(weights=np.asarray(state.weights, np.float64))
+    loss, gradient = problem.gradient(state.weights, batch)
+    if not (np.isfinite(loss) and np.isfinite(gradient).all()):
+        return _stalled(state, None)
+    state = state._replace(loss=np.asarray(loss))
+    if not gradient.any():
+        return _stalled(state, None)
+
+    raw, width = None, min(int(state.width), budget - 1)
+    if problem.proposal is not None:
+        raw, proposal = problem.propose(gradient, state.proposal, state.weights)
+        state = state._replace(proposal=proposal)
+        if not 0 < (length := np.linalg.norm(raw)) < np.inf:
+            return _stalled(state, None)
+        if gradient @ raw > -1e-3 * length * np.linalg.norm(gradient):  # momentum points uphill
+            raw = -gradient * (length / np.linalg.norm(gradient))
+        raw = raw * min(1, settings.trust_radius / length)
+    if raw is not None and settings.algorithm == "paper":
+        bank = paper_bank(problem, state, raw, width)
+    else:
+        bank = sliding_bank(problem, state, gradient, raw, min(width, len(gradient)), batch)
+
+    bank = bank.select(bank.candidates.any(axis=1))
+    if not len(bank.candidates):
+        return _stalled(state, raw)
+    samples = problem.sample(state.weights + bank.candidates)
+    state = state._replace(evaluations=np.asarray(state.evaluations + len(samples)))
+    usable = np.isfinite(samples).all(axis=1)
+    if not usable.any():
+        return _stalled(state._replace(reach=np.asarray(state.reach / 10)), raw)
+    bank = bank.select(usable)
+    region = _region(problem, state, bank, samples[usable].T)
+    tries = min(settings.retries + 1, budget - len(samples))
+    return _descend(problem, state, bank, region, gradient, raw, batch, tries)
+
+
+def _region(problem: Problem, state: State, bank: Bank, samples: np.ndarray) -> Region:
+    gram, values = bank.candidates @ bank.candidates.T, np.asarray(state.values, np.float64)
+    slopes = (np.abs(samples - values[:, None]) / np.sqrt(gram.diagonal())).max(axis=1)
+    magnitude = np.abs(values) + slopes * weight_scale(state.weights)
+    curvature = np.asarray(state.curvature, np.float64)
+    return Region(values, samples, gram, curvature, K("NOISE",1) * problem.layout.epsilon * magnitude)
+
+
+def _descend(
+    problem: Problem,
+    state: State,
+    bank: Bank,
+    region: Region,
+    gradient: Vector,
+    raw: Vector | None,
+    batch: Any,
+    tries: int,
+) -> tuple[State, Info]:
+    """Project, backtrack and re-check, tightening the bounds after each failure."""
+    given, radius = _given_curvature(problem), problem.settings.trust_radius
+    update, quality, rejections = np.zeros_like(gradient), 0.0, 0
+    curvature = np.maximum(given, _RELAX**2 * region.curvature)
+    G=_descend.__dict__
+    if state.steps==0: G["mu"]=0.02*np.linalg.norm(gradient)*state.reach/len(region.values)*bool(K("BAR",0))
+    before=float(state.loss)
+    for _ in range(tries):
+        sl=region.slack+np.abs(region.changes).max(1)*max(1,K('FLOOR',.3)*state.reach/np.sqrt(region.gram[0,0]))+1e-300
+        rows=region.changes/sl[:,None]
+        for _ in range(8):
+            mu=G["mu"]
+            found = project(region, bank.metric+mu*rows.T@rows, bank.pull-mu*rows.sum(0))
+            c=found.coefficients
+            if bank.pull@c - c@bank.metric@c/2 >0.2*c@bank.metric@c/2: break
+            G["mu"]*=.5
+        trial = _backtrack(problem, state, bank, found, gradient, batch, radius)
+        if trial is None:
+            break
+        weights, loss, fraction = trial
+        taken, values = fraction * found.coefficients, problem.check(weights)
+        state = state._replace(evaluations=np.asarray(state.evaluations + 1))
+        seen = _seen_curvature(region, taken, values)
+        if (values <= 0).all():
+            predicted = bank.pull @ taken - taken @ bank.metric @ taken / 2
+            quality = fraction * (state.loss - loss) / predicted
+            update = weights - state.weights
+            curvature = np.maximum(given, np.maximum(_RELAX * region.curvature, seen * (problem.settings.curvature is None)))
+            state = state._replace(weights=weights, values=values, loss=np.asarray(loss))
+            break
+        rejections += 1
+        curvature = np.maximum(region.curvature * np.where(values > 0, 2, 1), seen)
+        region = region._replace(curvature=curvature)
+        if np.isinf(values).any():  # nothing to learn a curvature from, so come closer
+            radius = float(np.linalg.norm(weights - state.weights)) / 4
+
+    accepted = bool(update.any())
+    if K("BAR",0): G["mu"]=.9*G["mu"]+.1*K("BAR",0)*(before-float(state.loss)) if K("UP",0) else min(G["mu"],.9*G["mu"]+.1*K("BAR",0)*(before-float(state.loss)))
+    memory, width = remembered(problem, state, bank, region, found, update)
+    factor = 1 / 3 if quality > 0.75 else 1 if quality > 0.25 else 3
+    state = state._replace(
+        memory=memory,
+        width=np.asarray(width),
+        curvature=curvature,
+        damping=np.asarray(max(state.damping * factor, 1e-8*np.max(bank.metric.diagonal()/region.gram.diagonal()))),
+        reach=np.asarray(np.linalg.norm(update) if accepted else state.reach / 2),
+        steps=np.asarray(state.steps + 1),
+        stalls=np.asarray(0 if accepted else state.stalls + 1),
+    )
+    return state, Info(accepted, rejections, raw, bank.candidates, region, found.coefficients)
+
+
+def _backtrack(
+    problem: Problem,
+    state: State,
+    bank: Bank,
+    found: Projection,
+    gradient: Vector,
+    batch: Any,
+    radius: float,
+) -> tuple[Vector, float, float] | None:
+    """Halve the update until Armijo's condition holds: the weights, their loss, the fraction."""
+    update = found.coefficients @ bank.candidates
+    slope, before = float(gradient @ update), float(state.loss)
+    if not slope < 0:
+        return None
+    # A decrease within rounding could be a rise when the same loss is compiled another way.
+    least = 4 * min(problem.layout.epsilon, 2.0**-23) * abs(before)
+    fraction = min(1.0, radius / float(np.linalg.norm(update)))
+    for _ in range(_HALVINGS):
+        if -fraction * slope <= least:
+            break
+        weights = problem.layout.rounded(state.weights + fraction * update)
+        loss = problem.loss(weights, batch)
+        if -np.inf < loss < before - max(-_ARMIJO * fraction * slope, least):
+            return weights, loss, fraction
+        fraction /= 2
+    return None
+
+
+def _seen_curvature(region: Region, taken: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Bounds under which Equation 29 would have covered `values`, with room to spare."""
+    error = values - region.values - region.changes @ taken - region.rounding * (1 + np.abs(taken).sum())*(values<=0)
+    return _CAUTION * np.where(np.isfinite(error), error.clip(0), 0) / region.spread(taken)
+
+
+def _stalled(state: State, raw: Vector | None) -> tuple[State, Info]:
+    state = state._replace(steps=np.asarray(state.steps + 1), stalls=np.asarray(state.stalls + 1))
+    return state, Info(False, 0, raw, np.zeros((0, len(state.weights))), None, np.zeros(0))
+
+
+def _given_curvature(problem: Problem) -> np.ndarray:
+    given, count = problem.settings.curvature, len(problem.names)
+    bounds = np.asarray(0 if given is None else given, np.float64).ravel()
+    if len(bounds) not in (1, count):
+        raise InputError(f"curvature has {len(bounds)} bounds for {count} constraints.")
+    return bounds * np.ones(count)

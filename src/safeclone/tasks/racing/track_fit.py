@@ -1,0 +1,117 @@
+"""Fit a chain of equal arcs, with widths that stay inside the file's edges, to a centre line."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from safeclone.tasks.racing.centre_line import CentreLine
+from safeclone.tasks.racing.reference_line import MAX_BEND, reference_line, room
+from safeclone.tasks.racing.track import Track
+from safeclone.tasks.racing.track_drawing import outline
+
+_USUAL_MAX_ARCS = 6000
+_CHECKS_PER_ARC = 12
+# In half-widths of the road:
+_ARC_LENGTH = 0.25
+_LONGEST_ARC = 1.0
+_MARGIN = 0.005
+_NOTICEABLE = 0.05
+
+_CROSSING = 0.9
+"""Curvature times inner width from which a file's normals count as crossing."""
+
+
+def fit_track(centre: CentreLine) -> Track:
+    """The track for a centre line. Its `repairs` name every bend whose normals crossed."""
+    size = centre.length / centre.half_width
+    count = max(min(size / _ARC_LENGTH, _USUAL_MAX_ARCS), size / _LONGEST_ARC, 128)
+    points, near = reference_line(centre, round(count))
+    track = _arcs(points)
+
+    _, x, y, heading = track.knots[:-1].T
+    full = room(centre, x + 1j * y, 1j * np.exp(1j * heading), near)
+    inward = np.stack([track.curvatures, -track.curvatures])
+    inward = np.maximum(inward, np.roll(inward, 1, axis=1)).clip(min=1e-12)
+    left, right = np.minimum(full, MAX_BEND / inward)
+    track = _inside(centre, replace(track, left=left, right=right), near)
+    lost = (full - MAX_BEND / inward).max(axis=0).clip(min=0)
+    return replace(track, repairs=_repairs(centre, track, near, lost))
+
+
+def _arcs(points: np.ndarray) -> Track:
+    """A closed chain of equal arcs, without width, along an evenly spaced loop."""
+    steps = np.roll(points, -1) - points
+    corners = np.angle(steps / np.roll(steps, 1))
+    turns = (corners + np.roll(corners, -1)) / 2
+    heading = np.angle(steps[0]) - corners[0] / 2 + np.append(0, np.cumsum(turns))
+    lengths = np.full(len(points), np.mean(np.abs(steps) / np.sinc(turns / (2 * np.pi))))
+    nothing = np.zeros(len(points))
+    for _ in range(6):
+        origin = (float(points[0].real), float(points[0].imag), float(heading[0]))
+        track = Track(lengths, np.diff(heading) / lengths, nothing, nothing, origin)
+        # Newton's method: the least change of headings that closes the gap.
+        gap = track.knots[-1, 1:3] - track.knots[0, 1:3]
+        effect = lengths[0] * np.stack([-np.sin(heading), np.cos(heading)])
+        heading = heading - effect.T @ np.linalg.solve(effect[:, 1:] @ effect[:, 1:].T, gap)
+    return track
+
+
+def _inside(centre: CentreLine, track: Track, near: np.ndarray) -> Track:
+    """Narrow the track until its edges are inside the file's between the knots too."""
+    margin = _MARGIN * centre.half_width
+    near = np.repeat(near, _CHECKS_PER_ARC)
+    for _ in range(20):
+        _, left, right = outline(track, _CHECKS_PER_ARC)
+        clearance = np.stack(
+            [centre.locate(left[:-1], near)[2], centre.locate(right[:-1], near)[3]]
+        )
+        clearance = clearance.reshape(2, -1, _CHECKS_PER_ARC).min(axis=2)
+        if clearance.min() > 0.8 * margin:
+            break
+        excess = (margin - np.minimum(clearance, np.roll(clearance, 1, axis=1))).clip(min=0)
+        track = replace(track, left=track.left - excess[0], right=track.right - excess[1])
+    return track
+
+
+def _repairs(
+    centre: CentreLine, track: Track, near: np.ndarray, lost: np.ndarray
+) -> tuple[str, ...]:
+    """One sentence for each stretch where the file's normals crossed or road was given up."""
+    bends = _bends(centre)
+    arc_of_point = np.searchsorted(near, centre.s, side="right") - 1
+    crossing = np.zeros(len(near))
+    np.maximum.at(crossing, arc_of_point, bends)
+    marked = np.flatnonzero((crossing >= _CROSSING) | (lost > _NOTICEABLE * centre.half_width))
+    reach = int(np.ceil(2 * centre.half_width / track.lengths[0]))
+    stretches = np.split(marked, np.flatnonzero(np.diff(marked) > reach) + 1) if len(marked) else []
+    if len(stretches) > 1 and marked[0] + len(near) - marked[-1] <= reach:
+        stretches[0] = np.append(stretches.pop() - len(near), stretches[0])
+
+    s, x, y, _ = track.knots[:-1].T
+    moved = np.abs(centre.locate(x + 1j * y, near)[1])
+    repairs = []
+    for stretch in stretches:
+        around = np.arange(stretch[0] - reach, stretch[-1] + reach + 1) % len(near)
+        worst = around[crossing[around].argmax()]
+        line = centre.lines[np.searchsorted(centre.s, near[worst]) % len(centre.s)]
+        narrowed = lost[around].max()
+        repairs.append(
+            f"At s = {s[worst]:.1f} m (line {line}), curvature times inner width was "
+            f"{crossing[worst]:.2f}. Moved the reference line by up to {moved[around].max():.2f} m"
+            + (f" and the inner edge by up to {narrowed:.2f} m." if narrowed >= 0.005 else ".")
+        )
+    return tuple(repairs)
+
+
+def _bends(centre: CentreLine) -> np.ndarray:
+    """Curvature times inner width at each point of the file, over at least one arc's length."""
+    middles = centre.s + np.abs(centre.steps) / 2
+    mean = centre.turns.sum() / centre.length
+    heading = np.cumsum(centre.turns) - mean * middles
+    span = _ARC_LENGTH * centre.half_width
+    before, after = (
+        np.interp(centre.s + shift, middles, heading, period=centre.length)
+        for shift in (-span / 2, span / 2)
+    )
+    curvature = (after - before) / span + mean
+    return np.maximum(curvature * centre.left, -curvature * centre.right)
