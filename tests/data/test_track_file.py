@@ -8,7 +8,7 @@ from track_shapes import angles, figure_of_eight, hairpins, oval, polygon, write
 
 from safeclone.errors import InputError
 from safeclone.tasks.racing.track_drawing import outline
-from safeclone.tasks.racing.track_file import edge_clearance, load_track
+from safeclone.tasks.racing.track_file import edge_clearance, edge_judge, load_track
 
 L_SHAPE = polygon(np.array([0, 20, 20 + 8j, 10 + 8j, 10 + 16j, 16j]))
 NOISE = np.random.default_rng(0).normal(0, 0.004, (2, 1500))
@@ -49,7 +49,8 @@ def test_the_track_closes_is_regular_and_fills_the_road_without_leaving_it(tmp_p
     points, right, left = SHAPES[name]
     track, clearance = assert_usable(write_track(tmp_path / "t.csv", points, right, left))
     assert np.median(clearance) < 0.02 * np.mean(left + right)
-    assert bool(track.repairs) == ("corners" in name or "hairpins" in name)
+    assert bool(track.repairs) == any(word in name for word in ("corners", "hairpins", "noisy"))
+    assert (track.left + track.right).min() > 0.6 * np.min(left + right)
 
 
 @settings(max_examples=8)
@@ -108,6 +109,22 @@ def test_searches_stay_on_their_own_road_at_a_crossing(tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["figure of eight", "square corners", "varying width"])
+def test_the_jax_judge_agrees_on_any_lap(tmp_path, name):
+    path = write_track(tmp_path / "t.csv", *SHAPES[name])
+    track = load_track(path)
+    rng = np.random.default_rng(0)
+    line, left, right = (curve[:-1] for curve in outline(track, 3))
+    points = left + rng.uniform(-0.2, 1.2, (2, len(line))) * (right - left)
+    laps = np.arange(len(line)) / len(line) + np.array([[-1], [3]])
+    s = laps * track.length + rng.uniform(-1, 1, laps.shape)
+    judge = jax.jit(edge_judge(path, track))
+    expected = edge_clearance(path, xy(points), laps)
+    assert 0.1 < np.mean(expected < 0) < 0.5
+    np.testing.assert_allclose(judge(points.real, points.imag, s), expected, atol=1e-3)
+    assert (judge(points.real, points.imag, s * np.nan) == -np.inf).all()
+
+
 def test_repeated_points_change_nothing(tmp_path):
     plain = load_track(write_track(tmp_path / "a.csv", oval()))
     repeated = np.append(np.repeat(oval(), 1 + np.arange(200) % 3), oval()[0])
@@ -125,6 +142,7 @@ def test_repeated_points_change_nothing(tmp_path):
         (oval(), -1, "line 2: a width is negative"),
         (oval(), 0, "no width"),
         (oval(), 1000, "both in metres"),
+        (oval() + 5e6j, 1, "Subtract the first point"),
         (oval() * 1e6, 1, "both in metres"),
         (oval()[[*range(50), 51, 50, *range(52, 200)]], 1, "line 5[23]: .* doubles back"),
     ],

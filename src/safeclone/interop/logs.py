@@ -177,7 +177,7 @@ def _checked(
     if unlabelled[0] and not unlabelled[-1] and np.isfinite(states[0]).all():
         raise InputError(
             f"{name}, {place(0)}: the first state has no action, as if each row held the action "
-            "that led to its state. Move the actions up a row. If they are in place, remove this row."
+            "that led to its state. Move the actions up a row, or else remove this row."
         )
     largest = np.finfo(np.float32).max
     finite = (np.abs(states) <= largest).all(axis=1) & (np.abs(actions) <= largest).all(axis=1)

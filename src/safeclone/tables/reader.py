@@ -117,7 +117,7 @@ def _rows(path: Path, lines: pl.DataFrame, header: Header) -> tuple[pl.DataFrame
     """The `line` and `cells` of each row, less comments, blank rows and repeats of the header."""
     text, heading = pl.col("text"), lines["text"][header.line - 1]
     is_comment = text.str.contains(r'^\s*"?(?:#|%|//)') & ~text.str.contains(
-        rf'(?i)^\s*"?{_SHEET_ERROR}"?\s*[,;\t| ]\s*"?[-+.\d#]'
+        rf'(?i)^\s*"?{_SHEET_ERROR}"?(?:\s*[,;\t|]| +[-+.\d#])'
     )
     is_repeat = text.str.strip_chars_start("\ufeff") == heading
     body = lines.slice(header.line).filter(text.str.contains(r'[^\s,;|"]'), ~is_comment, ~is_repeat)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +23,7 @@ _ALIASES = {
     for side in ("left", "right")
 }
 _SECTORS = 24
+_EDGE_SLOPE = 3.0
 _SHARPEST_TURN = np.radians(150)
 
 
@@ -66,6 +68,10 @@ class CentreLine:
         """Interpolate `values`, one a point, at progress `s`."""
         return np.interp(s, self.s, values, period=self.length)
 
+    def apart(self, s: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """The difference in progress, the shorter way round."""
+        return np.abs((s - other + self.length / 2) % self.length - self.length / 2)
+
     def clearance(self, xy: ArrayLike, near: ArrayLike | None = None) -> np.ndarray:
         """How far each point of `xy`, shaped `(..., 2)`, is inside the edges. Negative outside.
 
@@ -94,29 +100,41 @@ class CentreLine:
             tree, segments = self._trees[sector]
             chosen = np.flatnonzero(sectors == sector)
             query = points[chosen]
-            _, nearest = tree.query(np.stack([query.real, query.imag], axis=1), k=4)
-            found[:, chosen] = self._project(query, segments[nearest.clip(max=len(segments) - 1)])
+            _, nearest = tree.query(np.stack([query.real, query.imag], axis=1), k=8)
+            found[:, chosen] = self.project(query, segments[nearest.clip(max=len(segments) - 1)])
         return found
 
-    def _project(self, points: np.ndarray, candidates: np.ndarray) -> list[np.ndarray]:
-        """`locate`, given for each point a few segments that include its nearest."""
-        relative = (points[:, None] - self.points[candidates]) / self.steps[candidates]
-        shares = relative.real.clip(0, 1)
-        distances = np.abs((relative - shares) * self.steps[candidates])
-        best = np.arange(len(points)), distances.argmin(axis=1)
-        index, share = candidates[best], shares[best]
-        following = (index + 1) % len(self.points)
-        size, half_turns = np.abs(self.steps[index]), self.turns[[index, following]] / 2
+    def project(self, points: Any, candidates: Any) -> list[Any]:
+        """`locate`, in NumPy or JAX, given a last axis of segments that include the nearest."""
+        xp = candidates.__array_namespace__()
 
+        def ends(values: np.ndarray) -> tuple[Any, Any]:
+            return xp.asarray(values)[candidates], xp.asarray(np.roll(values, -1))[candidates]
+
+        start, step, s = (xp.asarray(v)[candidates] for v in (self.points, self.steps, self.s))
+        relative, size = (points[..., None] - start) / step, xp.abs(step)
+        share = relative.real.clip(0, 1)
+        distance = xp.abs(relative - share) * size
         # Beyond the end of a segment, the side is judged from the heading at the corner.
-        half_turn = share * half_turns[1] - (1 - share) * half_turns[0]
-        side = ((relative[best] - share) * np.exp(-1j * half_turn)).imag
-        offset = np.copysign(distances[best], side)
+        first, last = ends(self._corner_slopes)
+        side = relative.imag - (relative.real - share) * xp.where(share < 0.5, -first, last)
+        offset = xp.copysign(distance, side)
         # On the inside of a corner, the normal there cuts the edge short of the segment's end.
-        before, after = (offset * np.tan(half_turns) / size).clip(min=0)
-        weight = ((share - before) / (1 - before - after).clip(min=1e-3)).clip(0, 1)
-        left, right = ((1 - weight) * w[index] + weight * w[following] for w in self._square_widths)
-        return [self.s[index] + share * size, offset, left - offset, right + offset]
+        before, after = (xp.maximum(offset * slope / size, 0) for slope in (first, last))
+        weight = ((share - before) / xp.maximum(1 - before - after, 1e-3)).clip(0, 1)
+        # Where two segments are about as near, the narrower counts, so that edges have no steps.
+        lag = _EDGE_SLOPE * (distance - distance.min(axis=-1, keepdims=True))
+        left, right = (
+            (first + weight * (last - first) + lag).min(axis=-1)
+            for first, last in map(ends, self._square_widths)
+        )
+        best = distance.argmin(axis=-1)[..., None]
+        s, offset = (xp.take_along_axis(v, best, -1)[..., 0] for v in (s + share * size, offset))
+        return [s, offset, left - offset, right + offset]
+
+    @cached_property
+    def _corner_slopes(self) -> np.ndarray:
+        return np.tan(self.turns / 2)
 
     @cached_property
     def _square_widths(self) -> np.ndarray:
@@ -136,10 +154,7 @@ class CentreLine:
         sector = self.length / _SECTORS
         reach = sector / 2 + max(sector, 4 * self.half_width)
         middles = (np.arange(_SECTORS) + 0.5) * sector
-        apart = [
-            np.abs((s - at + self.length / 2) % self.length - self.length / 2) for at in middles
-        ]
-        masks = [*(distance <= reach for distance in apart), np.ones(len(s), bool)]
+        masks = [*(self.apart(s, at) <= reach for at in middles), np.ones(len(s), bool)]
         return [(KDTree(xy[mask]), segments[mask]) for mask in masks]
 
 
@@ -204,4 +219,11 @@ def _check_loop(path: str | Path, centre: CentreLine, is_closed: bool) -> None:
             f"{path}: the lap is {centre.length:.4g} m long and {2 * centre.half_width:.4g} m "
             f"wide. It must be 4 to {MAX_HALF_WIDTHS // 2:,} times as long as it is wide. Are "
             "positions and widths both in metres?"
+        )
+    furthest = np.abs(centre.points).argmax()
+    if abs(centre.points[furthest]) > MAX_HALF_WIDTHS * centre.half_width:
+        raise InputError(
+            f"{path}, line {centre.lines[furthest]}: the point is "
+            f"{abs(centre.points[furthest]):,.0f} m from the origin, too far for single "
+            "precision. Subtract the first point from every x and y."
         )

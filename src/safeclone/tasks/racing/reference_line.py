@@ -18,15 +18,21 @@ MAX_BEND = 0.7
 # Lengths are in half-widths of the road.
 _SMOOTHING = 0.8
 _LONGEST_MOVE = 0.15
+_SAME_STRETCH = 3.0
 _LEAST_ROOM = 0.5
 _BEND_WEIGHT = 10.0
 _ROOM_WEIGHT = 30.0
 
 
-def reference_line(centre: CentreLine, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """`count` evenly spaced points x + iy, and the progress along `centre` beside each."""
+def reference_line(
+    centre: CentreLine, count: int, rounding: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """`count` evenly spaced points x + iy, and the progress along `centre` beside each.
+
+    The search starts from the file's line, blurred over `rounding` half-widths.
+    """
     near = np.arange(count) * centre.length / count
-    blur = max(centre.half_width / 3 * count / centre.length, 0.5)
+    blur = max(rounding * centre.half_width * count / centre.length, 0.5)
     points = gaussian_filter1d(centre.along(centre.points, near), blur, mode="wrap")
     points, near = _evenly(points, near, centre.length)
     for _ in range(25):
@@ -54,7 +60,9 @@ def room(
         moving = np.arange(len(points))
         for _ in range(8):
             ends = points[moving] + sign * width[moving] * normals[moving]
-            step = centre.locate(ends, near[moving])[2 + side]
+            found = centre.locate(ends, near[moving])
+            is_own = centre.apart(found[0], near[moving]) < _SAME_STRETCH * centre.half_width
+            step = np.where(is_own, found[2 + side], 0)
             width[moving] = np.minimum(width[moving] + step, longest[moving])
             moving = moving[np.abs(step) > 1e-3 * centre.half_width]
     return widths

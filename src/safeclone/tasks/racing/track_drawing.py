@@ -1,5 +1,6 @@
 """Draw a track."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,3 +38,12 @@ def draw_track(axes: "Axes", track: Track) -> None:
     start = np.array([left[0], right[0]])
     axes.plot(start.real, start.imag, color="0.1", linewidth=2, zorder=1)
     axes.set(aspect="equal", xlabel="x (m)", ylabel="y (m)")
+
+
+def draw_repairs(axes: "Axes", points: np.ndarray, places: Sequence[complex]) -> None:
+    """Add a file's own `points` to a drawing, and number the `places` of its repairs."""
+    axes.plot(points.real, points.imag, ".", color="C0", markersize=0.8, zorder=2)
+    for number, place in enumerate(places, start=1):
+        xy = (place.real, place.imag)
+        axes.plot(*xy, "o", color="C1", markersize=13, fillstyle="none", zorder=2)
+        axes.annotate(str(number), xy, (7, 7), textcoords="offset points", color="C1")

@@ -1,6 +1,7 @@
 """Fit a chain of equal arcs, with widths that stay inside the file's edges, to a centre line."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,22 +11,63 @@ from safeclone.tasks.racing.track import Track
 from safeclone.tasks.racing.track_drawing import outline
 
 _USUAL_MAX_ARCS = 6000
-_CHECKS_PER_ARC = 12
+_CHECKS_PER_ARC = 24
+_WIDE_ENOUGH = 0.7
 # In half-widths of the road:
 _ARC_LENGTH = 0.25
 _LONGEST_ARC = 1.0
 _MARGIN = 0.005
 _NOTICEABLE = 0.05
+_ROUNDINGS = (1 / 3, 1.5, 3)
 
 _CROSSING = 0.9
 """Curvature times inner width from which a file's normals count as crossing."""
 
 
-def fit_track(centre: CentreLine) -> Track:
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A file's centre line, the track made from it, and the point x + iy of each repair."""
+
+    centre: CentreLine
+    track: Track
+    places: tuple[complex, ...]
+
+    @property
+    def narrowest(self) -> float:
+        """The least width of the track; 0 if its reference line leaves the road."""
+        left, right = self.track.left, self.track.right
+        return float((left + right).min()) if np.minimum(left, right).min() > 0 else 0.0
+
+    def summary(self) -> dict[str, Any]:
+        """Figures of the track, in metres, and its repairs."""
+        track = self.track
+        turns = round(float(track.lengths @ track.curvatures) / (2 * np.pi))
+        return {
+            "length": track.length,
+            "file_length": self.centre.length,
+            "points": len(self.centre.points),
+            "direction": {1: "anticlockwise", -1: "clockwise"}.get(turns, "crosses itself"),
+            "min_width": self.narrowest,
+            "max_width": float((track.left + track.right).max()),
+            "min_radius": float(1 / np.abs(track.curvatures).max()),
+            "repairs": list(track.repairs),
+        }
+
+
+def fit_track(centre: CentreLine) -> Fit:
     """The track for a centre line. Its `repairs` name every bend whose normals crossed."""
     size = centre.length / centre.half_width
     count = max(min(size / _ARC_LENGTH, _USUAL_MAX_ARCS), size / _LONGEST_ARC, 128)
-    points, near = reference_line(centre, round(count))
+    fits = []
+    # A very sharp corner needs a first guess that cuts it, which elsewhere may leave the road.
+    for rounding in _ROUNDINGS:
+        fits.append(_fit(centre, *reference_line(centre, round(count), rounding)))
+        if fits[-1].narrowest > _WIDE_ENOUGH * (centre.left + centre.right).min():
+            break
+    return max(fits, key=lambda fit: fit.narrowest)
+
+
+def _fit(centre: CentreLine, points: np.ndarray, near: np.ndarray) -> Fit:
     track = _arcs(points)
 
     _, x, y, heading = track.knots[:-1].T
@@ -35,7 +77,10 @@ def fit_track(centre: CentreLine) -> Track:
     left, right = np.minimum(full, MAX_BEND / inward)
     track = _inside(centre, replace(track, left=left, right=right), near)
     lost = (full - MAX_BEND / inward).max(axis=0).clip(min=0)
-    return replace(track, repairs=_repairs(centre, track, near, lost))
+    repairs = _repairs(centre, track, near, lost)
+    arcs = sorted(repairs)
+    track = replace(track, repairs=tuple(repairs[arc] for arc in arcs))
+    return Fit(centre, track, tuple(points[arcs]))
 
 
 def _arcs(points: np.ndarray) -> Track:
@@ -75,8 +120,8 @@ def _inside(centre: CentreLine, track: Track, near: np.ndarray) -> Track:
 
 def _repairs(
     centre: CentreLine, track: Track, near: np.ndarray, lost: np.ndarray
-) -> tuple[str, ...]:
-    """One sentence for each stretch where the file's normals crossed or road was given up."""
+) -> dict[int, str]:
+    """By arc, a sentence for each stretch where the file's normals crossed or road was given up."""
     bends = _bends(centre)
     arc_of_point = np.searchsorted(near, centre.s, side="right") - 1
     crossing = np.zeros(len(near))
@@ -89,18 +134,18 @@ def _repairs(
 
     s, x, y, _ = track.knots[:-1].T
     moved = np.abs(centre.locate(x + 1j * y, near)[1])
-    repairs = []
+    repairs = {}
     for stretch in stretches:
         around = np.arange(stretch[0] - reach, stretch[-1] + reach + 1) % len(near)
         worst = around[crossing[around].argmax()]
         line = centre.lines[np.searchsorted(centre.s, near[worst]) % len(centre.s)]
         narrowed = lost[around].max()
-        repairs.append(
+        repairs[worst] = (
             f"At s = {s[worst]:.1f} m (line {line}), curvature times inner width was "
             f"{crossing[worst]:.2f}. Moved the reference line by up to {moved[around].max():.2f} m"
             + (f" and the inner edge by up to {narrowed:.2f} m." if narrowed >= 0.005 else ".")
         )
-    return tuple(repairs)
+    return repairs
 
 
 def _bends(centre: CentreLine) -> np.ndarray:
