@@ -3,8 +3,9 @@
 Gradient training under constraints that can only be evaluated, with every iterate feasible.
 """
 
+from safeclone.scpo.loop import Result, minimize
 from safeclone.scpo.optimizer import Info, init, step
 from safeclone.scpo.problem import Problem, Settings
 from safeclone.scpo.state import State
 
-__all__ = ["Info", "Problem", "Settings", "State", "init", "step"]
+__all__ = ["Info", "Problem", "Result", "Settings", "State", "init", "minimize", "step"]

@@ -22,9 +22,13 @@ from safeclone.scpo.problem import Problem
 from safeclone.scpo.region import Projection, Region
 from safeclone.scpo.state import State
 from safeclone.scpo.weights import Vector
-import os
-K=lambda n,d: float(os.environ.get(n,d))
+
 _PROBE = 0.01  # a candidate's length, as a fraction of the expected update's
+_RECENT = 6
+_KEEP = 0.5
+_NEAR = 1.0
+_BASE = 8
+_DEEP = True
 _COLLINEAR = 0.999  # the cosine at which the paper's bank drops an old update for the raw step
 
 
@@ -61,14 +65,17 @@ def sliding_bank(
     """
     layout, rng = problem.layout, seeds.stream(problem.settings.seed, "scpo", int(state.steps))
     shortest = max(
-        K('SHORT',1)*np.sqrt(layout.epsilon) * weight_scale(state.weights),
+        np.sqrt(layout.epsilon) * weight_scale(state.weights),
         30 * layout.epsilon * float(np.linalg.norm(state.weights)),
     )
-    length = max(K('PROBE',.01) * float(state.reach), shortest)
+    length = max(_PROBE * float(state.reach), shortest)
     queue = deque([-gradient] if raw is None else [raw, -gradient])
-    memory=[row for row in state.memory if row.any()][: max(int(width * K("KEEP",.5)) - 1, 0)]
-    if not K("DEEP",0): queue.extend(memory); memory=[]
-    if K("DEEP",0)==2 and memory: queue.append(memory.pop(0))
+    memory = [row for row in state.memory if row.any()][: max(int(width * _KEEP) - 1, 0)]
+    if not _DEEP:
+        queue.extend(memory)
+        memory = []
+    elif memory:
+        queue.append(memory.pop(0))
     basis = np.empty((width, layout.size))
     candidates = np.empty_like(basis)
     bends: list[Vector] = []
@@ -84,13 +91,10 @@ def sliding_bank(
             direction = memory.pop(0)
         elif queue:
             direction = queue.popleft()
-        elif len(bends) < count and count < width*(1-min(.35,100/layout.size)):
+        elif len(bends) < count and count < width * (1 - min(0.35, 100 / layout.size)):
             direction = bend()
         else:
             direction = rng.standard_normal(layout.size)
-        if K("RAND",0) and count == width - K("RAND",0):
-            direction = rng.standard_normal(layout.size)
-            direction = problem.gradient(state.weights + direction*length/np.linalg.norm(direction)*10, batch)[1] - gradient
         before = np.linalg.norm(direction)
         for _ in range(2):
             direction = direction - (basis[:count] @ direction) @ basis[:count]
@@ -109,7 +113,7 @@ def sliding_bank(
         bend()
     hessian = np.array([candidates @ change for change in bends])
     roots, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-    return Bank(candidates, (axes * np.maximum(roots,-K('NEG',1)*roots)) @ axes.T + state.damping * gram, pull)
+    return Bank(candidates, (axes * np.abs(roots)) @ axes.T + state.damping * gram, pull)
 
 
 def remembered(
@@ -121,20 +125,15 @@ def remembered(
     if problem.settings.algorithm == "paper":
         return np.array([*latest, *memory][: len(memory)]).reshape(memory.shape), most
     normals = region.changes / region.gram.diagonal()
-    force = found.multipliers * np.linalg.norm(normals, axis=1)
-    active = np.argsort(-force)[: np.count_nonzero(force)]
-    if K("NEAR",0):
-        ratio=region.slack/(np.linalg.norm(region.changes/np.sqrt(region.gram.diagonal()),axis=1)*np.linalg.norm(update)+1e-300)
-        active=np.argsort(ratio)[:np.count_nonzero(ratio<K("NEAR",0))]
-    if K("HIST",0):
-        rows = [*latest, *memory][:int(K("HIST",0))]
-    else:
-        rows = [*latest, *memory[:int(K("OLD",0))], *(normals[np.argsort(ratio)[:most//2]] @ bank.candidates)]
+    slopes = np.linalg.norm(region.changes / np.sqrt(region.gram.diagonal()), axis=1)
+    distance = region.slack / np.maximum(slopes, 1e-300)
+    near = np.argsort(distance)[: np.count_nonzero(distance <= _NEAR * np.linalg.norm(update))]
+    rows = [*[*latest, *memory][:_RECENT], *(normals[near[: most // 2]] @ bank.candidates)]
     rows = rows[: len(memory)]
     memory = np.zeros_like(memory)
     for index, row in enumerate(rows):
         memory[index] = row
-    wanted = int(K("BASE",4)) + 2 * len(active) if latest else 2 * int(state.width)
+    wanted = _BASE + 2 * np.count_nonzero(found.multipliers) if latest else 2 * int(state.width)
     return memory, min(max(wanted, int(state.width) - 1), most)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from safeclone.errors import InputError, RunError
-from safeclone.scpo.bank import K, Bank, paper_bank, remembered, sliding_bank, weight_scale
+from safeclone.scpo.bank import Bank, paper_bank, remembered, sliding_bank, weight_scale
 from safeclone.scpo.problem import Problem, require_count
 from safeclone.scpo.region import Projection, Region, project
 from safeclone.scpo.state import State
@@ -15,8 +15,8 @@ from safeclone.scpo.weights import Vector
 
 _ARMIJO = 1e-4  # the share of the first-order decrease that an update must achieve
 _HALVINGS = 20
-_RELAX = K("RELAX",0.5)  # what is left of a curvature bound after a step that did not need it
-_CAUTION = 2.0  # a bound is this many times the curvature that was seen
+_RELAX = 0.5  # what is left of a curvature bound after a step that did not need it
+_CAUTION = 1.25  # a bound is this many times the curvature that was seen
 
 
 class Info(NamedTuple):
@@ -61,8 +61,20 @@ def init(problem: Problem, batch: Any = None) -> State:
         proposal=() if problem.proposal is None else problem.proposal.init(weights),
         steps=np.asarray(0),
         evaluations=np.asarray(1),
+        rejections=np.asarray(0),
         stalls=np.asarray(0),
     )
+
+
+def resumed(problem: Problem, state: State) -> State:
+    """A state from an earlier run, which is refused unless it fits and is still feasible."""
+    shape = (problem.settings.bank_size - 1, problem.layout.size)
+    if np.shape(state.memory) != shape or len(state.values) != len(problem.names):
+        raise InputError("The state has other weights, constraints or bank_size than the problem.")
+    state = jax.tree.map(np.asarray, state)
+    values = problem.check(state.weights)
+    require_feasible(problem, values)
+    return state._replace(values=values)
 
 
 def require_feasible(problem: Problem, values: np.ndarray) -> None:
@@ -131,7 +143,7 @@ def _region(problem: Problem, state: State, bank: Bank, samples: np.ndarray) -> 
     slopes = (np.abs(samples - values[:, None]) / np.sqrt(gram.diagonal())).max(axis=1)
     magnitude = np.abs(values) + slopes * weight_scale(state.weights)
     curvature = np.asarray(state.curvature, np.float64)
-    return Region(values, samples, gram, curvature, K("NOISE",1) * problem.layout.epsilon * magnitude)
+    return Region(values, samples, gram, curvature, problem.layout.epsilon * magnitude)
 
 
 def _descend(
@@ -148,18 +160,8 @@ def _descend(
     given, radius = _given_curvature(problem), problem.settings.trust_radius
     update, quality, rejections = np.zeros_like(gradient), 0.0, 0
     curvature = np.maximum(given, _RELAX**2 * region.curvature)
-    G=_descend.__dict__
-    if state.steps==0: G["mu"]=0.02*np.linalg.norm(gradient)*state.reach/len(region.values)*bool(K("BAR",0))
-    before=float(state.loss)
     for _ in range(tries):
-        sl=region.slack+np.abs(region.changes).max(1)*max(1,K('FLOOR',.3)*state.reach/np.sqrt(region.gram[0,0]))+1e-300
-        rows=region.changes/sl[:,None]
-        for _ in range(8):
-            mu=G["mu"]
-            found = project(region, bank.metric+mu*rows.T@rows, bank.pull-mu*rows.sum(0))
-            c=found.coefficients
-            if bank.pull@c - c@bank.metric@c/2 >0.2*c@bank.metric@c/2: break
-            G["mu"]*=.5
+        found = project(region, bank.metric, bank.pull)
         trial = _backtrack(problem, state, bank, found, gradient, batch, radius)
         if trial is None:
             break
@@ -171,7 +173,10 @@ def _descend(
             predicted = bank.pull @ taken - taken @ bank.metric @ taken / 2
             quality = fraction * (state.loss - loss) / predicted
             update = weights - state.weights
-            curvature = np.maximum(given, np.maximum(_RELAX * region.curvature, seen * (problem.settings.curvature is None)))
+            curvature = np.maximum(
+                given,
+                np.maximum(_RELAX * region.curvature, seen * (problem.settings.curvature is None)),
+            )
             state = state._replace(weights=weights, values=values, loss=np.asarray(loss))
             break
         rejections += 1
@@ -181,16 +186,21 @@ def _descend(
             radius = float(np.linalg.norm(weights - state.weights)) / 4
 
     accepted = bool(update.any())
-    if K("BAR",0): G["mu"]=.9*G["mu"]+.1*K("BAR",0)*(before-float(state.loss)) if K("UP",0) else min(G["mu"],.9*G["mu"]+.1*K("BAR",0)*(before-float(state.loss)))
     memory, width = remembered(problem, state, bank, region, found, update)
     factor = 1 / 3 if quality > 0.75 else 1 if quality > 0.25 else 3
     state = state._replace(
         memory=memory,
         width=np.asarray(width),
         curvature=curvature,
-        damping=np.asarray(max(state.damping * factor, 1e-8*np.max(bank.metric.diagonal()/region.gram.diagonal()))),
+        damping=np.asarray(
+            max(
+                state.damping * factor,
+                1e-8 * np.max(bank.metric.diagonal() / region.gram.diagonal()),
+            )
+        ),
         reach=np.asarray(np.linalg.norm(update) if accepted else state.reach / 2),
         steps=np.asarray(state.steps + 1),
+        rejections=np.asarray(state.rejections + rejections),
         stalls=np.asarray(0 if accepted else state.stalls + 1),
     )
     return state, Info(accepted, rejections, raw, bank.candidates, region, found.coefficients)
@@ -226,7 +236,12 @@ def _backtrack(
 
 def _seen_curvature(region: Region, taken: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Bounds under which Equation 29 would have covered `values`, with room to spare."""
-    error = values - region.values - region.changes @ taken - region.rounding * (1 + np.abs(taken).sum())*(values<=0)
+    error = (
+        values
+        - region.values
+        - region.changes @ taken
+        - region.rounding * (1 + np.abs(taken).sum()) * (values <= 0)
+    )
     return _CAUTION * np.where(np.isfinite(error), error.clip(0), 0) / region.spread(taken)
 
 

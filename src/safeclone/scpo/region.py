@@ -91,12 +91,14 @@ def project(
     scale = np.abs(slopes).max(axis=1) + kinks.max(axis=1)
     scale[scale == 0] = 1
     program = _Program(
-        slopes / scale[:, None], kinks / scale[:, None], curvature / scale, region.slack / scale, gram
+        slopes / scale[:, None],
+        kinks / scale[:, None],
+        curvature / scale,
+        region.slack / scale,
+        gram,
     )
     point, multipliers = program.solve(metric, metric @ free / length)
-    return Projection(
-        program.reach(point) * point * unit, multipliers * weight * length**2 / scale
-    )
+    return Projection(program.reach(point) * point * unit, multipliers * weight * length**2 / scale)
 
 
 class _Program(NamedTuple):

@@ -22,6 +22,7 @@ class State(NamedTuple):
         reach: the length that the next update is expected to have.
         proposal: the state of the Optax optimiser.
         steps, evaluations: steps taken, and weights at which the constraints were evaluated.
+        rejections: re-checks that failed.
         stalls: how many of the latest updates in a row were zero.
     """
 
@@ -36,4 +37,5 @@ class State(NamedTuple):
     proposal: Any
     steps: Int[np.ndarray, ""]
     evaluations: Int[np.ndarray, ""]
+    rejections: Int[np.ndarray, ""]
     stalls: Int[np.ndarray, ""]
