@@ -30,7 +30,9 @@ def discretize(
         order: of the Runge-Kutta scheme, from 1 (Euler) to 4.
     """
     if order not in _SCHEMES or substeps < 1 or not dt > 0:
-        raise InputError(f"Need dt > 0, substeps >= 1, order 1 to 4: got {dt}, {substeps}, {order}.")
+        raise InputError(
+            f"Need dt > 0, substeps >= 1, order 1 to 4: got {dt}, {substeps}, {order}."
+        )
     h = dt / substeps
 
     def move(state: PyTree, slope: PyTree, fraction: float) -> PyTree:

@@ -192,8 +192,11 @@ class Solver:
             tried = [rows[..., index * batch :][..., :batch] for rows in (states, actions, costs)]
             better = tried[2] < best[2]
             best = jax.tree.map(
-                lambda new, old, better=better: jnp.where(jnp.broadcast_to(better, old.shape), new, old),
-                tuple(tried), best,
+                lambda new, old, better=better: jnp.where(
+                    jnp.broadcast_to(better, old.shape), new, old
+                ),
+                tuple(tried),
+                best,
             )
             factor = jnp.where(better, change, factor)
         damping = (plan.damping * jnp.where(first, 1, factor)).clip(1e-4, 1e4)
@@ -213,7 +216,9 @@ def _over(function: Callable[[Array], Array], points: Float[Array, "steps size b
     return _unflat(jax.vmap(function, -1, -1)(_flat(points)), len(points))
 
 
-def _jacobian(function: Callable[[Array], Array], points: Float[Array, "steps size batch"]) -> Array:
+def _jacobian(
+    function: Callable[[Array], Array], points: Float[Array, "steps size batch"]
+) -> Array:
     """Like `_over(jacfwd(function), points)`, but the batch stays innermost throughout."""
     flat = _flat(points)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache, lru_cache
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -72,7 +71,7 @@ class PredictiveFilter(SafeSets):
             raise InputError("A black-box system needs a JAX `model`, or its task a `project`.")
         self.task, self.system, self.margin = task, task.system, margin
         self.backup = backup if isinstance(backup, Partial) else Partial(backup)
-        self.scenarios = scenarios(task.system, robust)
+        self.scenarios, self.projection = scenarios(task.system, robust), project_sampled
         m = len(self.system.actions)
         self._pattern = _spread(max(-(-candidates // STAGES) - 2, 2 * m), m)
         self._simulate, self._backup_actions = _kernels(task)
@@ -97,8 +96,17 @@ class PredictiveFilter(SafeSets):
         points, slacks = self._explore(states, actions)
         return in_chunks(fit, (points, slacks), 64), slacks.max(axis=1) >= 0
 
-    def project(self, sets: Any, actions: Array) -> Array:
-        return project_sampled(sets, actions)
+    def false_safe_rate(self, rng: np.random.Generator, count: int) -> float:
+        """Of random actions that a cached set admits, the share that violate in simulation."""
+        states = self.system.sample_range(rng, count)
+        built_at, tried = rng.uniform(-1, 1, (2, count, len(self.system.actions))).astype(
+            np.float32
+        )
+        sets, _ = self.build(states, built_at)
+        admitted = (np.asarray(self.projection(sets, tried)) == tried).all(axis=1)
+        return float(
+            np.sum(admitted & (self.margins(states, tried)[:, 0] < 0)) / max(admitted.sum(), 1)
+        )
 
     def filter(self, states: States, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Safe physical actions for a batch, by simulation alone, and a `Status` for each."""

@@ -1,6 +1,8 @@
 """Safe action sets that are computed once for a state, and projected onto many times."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +15,18 @@ from safeclone.task import Task
 
 Units = Float[np.ndarray, "batch m"]
 States = Float[np.ndarray, "batch n"]
+Projection = Callable[[Any, Float[Array, "batch m"]], Float[Array, "batch m"]]
 
 
 class SafeSets(ABC):
-    """What training knows of safety. Actions are on the scale of `System.to_unit`."""
+    """What training knows of safety. Actions are on the scale of `System.to_unit`.
+
+    Attributes:
+        projection: `projection(sets, actions)` gives the nearest safe actions, in JAX. A safe
+            action comes back untouched, and an empty set gives NaN.
+    """
+
+    projection: Projection
 
     @abstractmethod
     def slack(self, states: States, actions: Units) -> Float[np.ndarray, " batch"]:
@@ -30,10 +40,6 @@ class SafeSets(ABC):
         """
 
     @abstractmethod
-    def project(self, sets: Any, actions: Float[Array, "batch m"]) -> Float[Array, "batch m"]:
-        """The nearest safe actions, in JAX. A safe action comes back untouched."""
-
-    @abstractmethod
     def recoverable(self, states: States, margin: float = 0.0) -> Bool[np.ndarray, " batch"]:
         """Whether each state is safe now and is known to stay so, with `margin` to spare."""
 
@@ -42,15 +48,8 @@ class UserProjection(SafeSets):
     """The sets that `Task.project` stands for."""
 
     def __init__(self, task: Task) -> None:
-        project, self.system = task.project, task.system
-        assert project is not None
-
-        def nearest(state: Array, unit: Array) -> Array:
-            action = self.system.from_unit(unit)
-            target = project(state, action)
-            return jnp.where(jnp.all(target == action), unit, self.system.to_unit(target))
-
-        self._nearest, self._targets = nearest, batched(nearest)
+        self.system = task.system
+        self.projection, self._targets = _user_kernels(task)
 
     def slack(self, states: States, actions: Units) -> np.ndarray:
         distance = np.linalg.norm(self._targets(states, actions) - actions, axis=1)
@@ -59,13 +58,23 @@ class UserProjection(SafeSets):
     def build(self, states: States, actions: Units) -> tuple[Any, np.ndarray]:
         return states, np.isfinite(self.slack(states, actions))
 
-    def project(self, sets: Any, actions: Array) -> Array:
-        return jax.vmap(self._nearest)(sets, actions)
-
     def recoverable(self, states: States, margin: float = 0.0) -> np.ndarray:
         middle = np.zeros((len(states), len(self.system.actions)), np.float32)
         safe = (self.system.constraint_values(states) <= 0).all(axis=1)
         return safe & self.build(states, middle)[1]
+
+
+@lru_cache(maxsize=8)
+def _user_kernels(task: Task) -> tuple[Projection, Callable[..., np.ndarray]]:
+    project, system = task.project, task.system
+    assert project is not None
+
+    def nearest(state: Array, unit: Array) -> Array:
+        action = system.from_unit(unit)
+        target = project(state, action)
+        return jnp.where(jnp.all(target == action), unit, system.to_unit(target))
+
+    return jax.vmap(nearest), batched(nearest)
 
 
 class SampledSet(NamedTuple):
@@ -81,7 +90,9 @@ class SampledSet(NamedTuple):
     affine: Float[np.ndarray, "batch m+1"]
 
     @classmethod
-    def fit(cls, points: Float[np.ndarray, "batch candidates m"], slacks: np.ndarray) -> "SampledSet":
+    def fit(
+        cls, points: Float[np.ndarray, "batch candidates m"], slacks: np.ndarray
+    ) -> "SampledSet":
         """Interpolate `slacks`, with a little smoothing for candidates that coincide."""
         batch, count, m = points.shape
         tail = np.concatenate([points, np.ones((batch, count, 1))], axis=2)
@@ -102,6 +113,7 @@ def squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return total
 
 
+@jax.jit
 def project_sampled(sets: SampledSet, actions: Float[Array, "batch m"]) -> Float[Array, "batch m"]:
     """Project onto cached sets; NaN where a set is empty.
 

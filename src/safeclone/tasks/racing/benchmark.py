@@ -1,25 +1,47 @@
 """The racing task: the benchmark's car and track by default, or any others."""
 
-from importlib.resources import files
-from pathlib import Path
+from importlib.resources import as_file, files
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from safeclone.experts.mpc import MPC
+from safeclone.batching import batched
+from safeclone.errors import InputError
+from safeclone.experts import MPC
 from safeclone.rollout import Disturbance, Trajectories
 from safeclone.system import Action, State, System
+from safeclone.tables import read_table
 from safeclone.task import Bank, Metric, Task
-from safeclone.tasks.racing import preview
-from safeclone.tasks.racing.car import DT, Car
+from safeclone.tasks.racing import pose, preview
+from safeclone.tasks.racing.car import DT, GRAVITY, Car
 from safeclone.tasks.racing.track import Track, l_shaped
-import os
-P=lambda n,d: type(d)(os.environ.get(n,d))
+from safeclone.tasks.racing.track_drawing import draw_track
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+SLIPPERY = 0.9
+
 
 def racing(car: Car | None = None, track: Track | None = None) -> Task:
+    """Drive `car` round `track` as fast as the MPCC does, and stay on it."""
+    is_benchmark = track is None and car in (None, Car())
     car, track = car or Car(), track or l_shaped()
+    room = float(min(track.left.min(), track.right.min())) - car.half_width
+    if room <= 0:
+        raise InputError(
+            f"The car is {2 * car.half_width:g} m wide, and does not fit the track's narrowest "
+            'part. Choose another car in the settings file: [task] car = "f1tenth".'
+        )
+    # The benchmark's figures, for other cars and tracks, in proportion to their speed and size.
+    fast, wide = car.speed_limit / 4, room / 0.55
+    braking = car.speed_limit / car.max_brake / DT
+    speeds = preview.speed_profile(track, car)
+    safe_speed = preview.look_ahead(track, speeds, np.zeros(1), max(512, len(speeds)))
+    servo = [0.0] if car.steer_lag else []
 
     def constraints(state: State) -> dict[str, Array]:
         vx, _, _, s, e_y, e_psi = state[:6]
@@ -31,12 +53,28 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
             "facing forward": jnp.abs(e_psi) - np.pi / 2,
         }
 
+    def starts(key: PRNGKeyArray) -> State:
+        low = jnp.array([0.5, 0, 0, 0, -0.3 * wide, -0.2, *servo])
+        high = jnp.array([2.5 * fast**0.5, 0, 0, track.length, 0.3 * wide, 0.2, *servo])
+        return jax.random.uniform(key, low.shape, minval=low, maxval=high)
+
     def operating_range(key: PRNGKeyArray) -> State:
-        low = jnp.array([0.5, -0.4, -2.0, 0, -0.5, -0.4])
-        high = jnp.array([4.1, 0.4, 2.0, track.length, 0.5, 0.4])
-        unit = jax.random.uniform(key, (6,))
-        state = low + (high - low) * unit.at[0].set(jnp.sqrt(unit[0]))
-        return state.at[2].add(track.frame(state[3])[3] * state[0] / 2)
+        unit = jax.random.uniform(key, (7,))
+        signed, s = 2 * unit - 1, unit[3] * track.length
+        top = jnp.minimum(1.3 * safe_speed(s)[0], 1.025 * car.speed_limit)
+        vx = 0.5 + (top - 0.5) * jnp.sqrt(unit[0])
+        left, right = (0.91 * (side - car.half_width) for side in track.widths(s))
+        # What one step of full cornering can do to the heading sets the size of the upsets.
+        spin = car.friction * GRAVITY / jnp.maximum(vx, 4.0)
+        return jnp.stack([
+            vx,
+            0.1 * jnp.maximum(vx, 4.0) * signed[1] * 5 / max(car.tyre_stiffness, 5),
+            track.frame(s)[3] * vx / 2 + 0.9 * spin * signed[2],
+            s,
+            unit[4] * (left + right) - right,
+            0.4 * signed[5] * jnp.minimum(1, 4 * wide**0.5 / vx),
+            *([0.5 * car.max_steer * signed[6]] if servo else []),
+        ])  # fmt: skip
 
     system = System(
         step=car.plant(track),
@@ -44,37 +82,64 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         constraints=constraints,
         preferences=lambda state: {"speed limit": state[0] - 1.025 * car.speed_limit},
         action_limits=car.action_limits,
-        starts=([0.5, 0, 0, 0, -0.3, -0.2], [2.5, 0, 0, track.length, 0.3, 0.2]),
+        starts=starts,
         operating_range=operating_range,
         states=car.states,
         actions=car.actions,
         params={"grip": 1.0},
-        uncertainty={"grip": (P("GRIP",0.9), 1.0)},
-        features=preview.features(track, car, P("REACH",5.0)),
+        uncertainty={"grip": (SLIPPERY, 1.0)},
+        features=preview.features(track, car, reach=1.25 * car.speed_limit * braking * DT / 2),
         dt=DT,
     )
 
-    def cost(x: State, u: Action) -> Array:
-        iv=1/jnp.maximum(x[0],1.)
-        f=u[1]-(x[1]+.13*x[2])*iv; r=(x[1]-.13*x[2])*iv
-        return .004*u[0]**2+.02*u[1]**2+P("WS",2.)*(f**2+r**2)+.01*x[4]**2
+    def cost(state: State, action: Action) -> Array:
+        """Contouring: the distance from the centre line, the effort, and the tyres' slip."""
+        vx, vy, yaw_rate, _, e_y, _ = state[:6]
+        inverse = 1 / jnp.maximum(vx, 1.0)
+        front = action[1] - (vy + car.front * yaw_rate) * inverse
+        rear = (vy - car.rear * yaw_rate) * inverse
+        effort = 0.004 * action[0] ** 2 + 0.02 * action[1] ** 2
+        return effort + 2 * (front**2 + rear**2) + 0.01 * e_y**2
 
-    def terminal_cost(x: State) -> Array:
-        return -x[3]+.3*(x[4]**2+x[5]**2)
+    def terminal_cost(state: State) -> Array:
+        """Progress, and an end that is lined up with the track."""
+        return -state[3] + 0.3 * (state[4] ** 2 + state[5] ** 2)
 
+    to_world = batched(lambda state: jnp.stack(track.to_world(*state[3:6])[:2]), chunk=4096)
+
+    def draw(axes: "Axes", episodes: Trajectories) -> np.ndarray:
+        draw_track(axes, track)
+        states = episodes.states
+        return to_world(states.reshape(-1, states.shape[2])).reshape(*states.shape[:2], 2)
+
+    slippery = Disturbance(scale={"grip": SLIPPERY})
+    banks = {
+        "slippery": Bank(
+            disturbance=slippery, description="The nominal starts, with 10% less grip."
+        )
+    }
+    if is_benchmark:
+        with as_file(files(__package__) / "hard_starts.csv") as path:
+            hard = read_table(path, system.states)
+        description = "Fast, sliding starts that are off centre, each known to be recoverable."
+        banks = {"hard": Bank(hard, steps=40, description=description), **banks}
     return Task(
         system,
         name="racing",
-        expert=MPC(cost, terminal_cost, margin=P("MM",1.0), stiffness=P("MS",1.0), iterations=P("MI",3)),
+        expert=MPC(cost, terminal_cost),
         cost=cost,
         terminal_cost=terminal_cost,
         steps=160,
-        horizon=P("H",12),
-        banks={"slippery": Bank(disturbance=Disturbance(scale={"grip": 0.9}))},
+        horizon=12,
+        banks=banks,
         metrics={
             "lap_time": Metric(lambda episodes: flying_lap(episodes, track.length), "s"),
-            "top_speed": Metric(lambda episodes: episodes.states[:, :, 0].max(axis=1), "m/s", np.max),
+            "top_speed": Metric(
+                lambda episodes: episodes.states[:, :, 0].max(axis=1), "m/s", np.max
+            ),
         },
+        draw=draw,
+        converters=pose.converters(track, car.states),
     )
 
 

@@ -68,6 +68,8 @@ def features(track: Track, car: Car, reach: float) -> Callable[[State], Array]:
     def observe(state: State) -> Array:
         s = state[3]
         ahead = headings(s)
-        return jnp.concatenate([state[:3], state[4:], ahead[1:] - ahead[:-1], *(w(s) for w in widths)])
+        return jnp.concatenate(
+            [state[:3], state[4:], ahead[1:] - ahead[:-1], *(w(s) for w in widths)]
+        )
 
     return observe

@@ -1,0 +1,84 @@
+"""Collect labels at the states that the policy visits (Ross et al., 2011)."""
+
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from safeclone.experts.base import Expert
+from safeclone.rollout import Controller, Disturbance, rollout
+from safeclone.system import System
+
+EXPLORATION = Disturbance(action_noise=0.1)
+
+
+class Demonstrations(NamedTuple):
+    """States, the expert's actions on the scale of `System.to_unit`, and its failures."""
+
+    states: np.ndarray
+    labels: np.ndarray
+    failed: int
+
+
+def batch_of(expert: Expert, episodes: int) -> int:
+    """How many of `episodes` the expert runs at once."""
+    return min(getattr(expert, "batch", episodes), episodes)
+
+
+def demonstrate(
+    system: System,
+    expert: Expert,
+    policy: Controller,
+    starts: np.ndarray,
+    steps: int,
+    pieces: int,
+    expert_share: float,
+    rng: np.random.Generator,
+) -> Iterator[Demonstrations]:
+    """Drive from `starts` for `steps`, and yield the labels in `pieces`, so that `policy` may learn
+    between them. At each step the expert has the wheel with probability `expert_share`.
+    """
+    size = batch_of(expert, len(starts))
+    groups = (starts[at : at + size] for at in range(0, len(starts), size))
+    drives = [
+        _drive(system, expert, policy, group, steps // pieces, expert_share, rng)
+        for group in groups
+    ]
+    for piece in range(pieces):
+        parts = []
+        for drive in drives:
+            parts.append(next(drive))
+            if piece == pieces - 1:
+                drive.close()  # frees the group's solvers for the next group
+        states, labels, failed = zip(*parts, strict=True)
+        yield Demonstrations(np.concatenate(states), np.concatenate(labels), sum(failed))
+
+
+def _drive(
+    system: System,
+    expert: Expert,
+    policy: Controller,
+    starts: np.ndarray,
+    steps: int,
+    expert_share: float,
+    rng: np.random.Generator,
+) -> Generator[Demonstrations, None, None]:
+    label, alive, answers = expert.start(system, len(starts)), np.ones(len(starts), bool), []
+
+    def act(states: np.ndarray) -> np.ndarray:
+        # An episode that has violated gives no more labels, and the expert sees no wild state.
+        alive[:] &= (system.constraint_values(states) <= 0).all(axis=1)
+        alive[:] &= np.isfinite(states).all(axis=1)
+        states = np.where(alive[:, None], states, starts)
+        actions, ok = label(states)
+        answers.append((states[alive & ok], actions[alive & ok], np.sum(alive & ~ok)))
+        drives = (rng.random(len(states)) < expert_share) & np.isfinite(actions).all(axis=1)
+        return np.where(drives[:, None], actions, policy(states))
+
+    states = starts
+    while True:
+        states = rollout(system, act, states, steps, EXPLORATION, rng).states[:, -1]
+        visited, actions, failed = zip(*answers, strict=True)
+        answers.clear()
+        labels = system.to_unit(np.concatenate(actions)).astype(np.float32)
+        yield Demonstrations(np.concatenate(visited), labels, int(sum(failed)))

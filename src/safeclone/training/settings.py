@@ -1,0 +1,114 @@
+"""Everything about training that a user may change. Budgets count steps, never seconds."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MethodName = Literal["interleaved", "cloning", "filtered-cloning", "fused", "primal-dual"]
+METHODS = get_args(MethodName)
+MAX_LABELS = 20_000_000
+MAX_SETS = 1_000_000
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+PAPER = {
+    "rounds": 30,
+    "epochs": 10,
+    "episodes": 64,
+    "episode_steps": 10,
+    "iterations": 120,
+    "extra_rounds": 0,
+    "range_share": 0.0,
+    "safety_states": "labelled",
+    "filter_labels": False,
+    "margin": 0.0,
+    "robust": False,
+    "candidates": 57,
+    "safety_growth": 1.0,
+    "safety_weight": 10.0,
+}
+"""What `recipe = "paper"` changes: 300 DAgger epochs, with safety steps at their states only."""
+
+
+class Settings(BaseModel):
+    """Training settings. `docs/training.md` describes each."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    method: MethodName = "interleaved"
+    recipe: Literal["default", "paper"] = "default"
+    seed: int = Field(0, ge=0)
+    hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = Field((64, 64, 64), max_length=16)
+
+    rounds: int = Field(12, ge=1, le=10_000)
+    extra_rounds: int = Field(4, ge=0, le=10_000)
+    epochs: int = Field(1, ge=1)
+    iterations: int = Field(1024, ge=1)
+    batch: int = Field(128, ge=1, le=65_536)
+    learning_rate: float = Field(3e-3, gt=0)
+
+    episodes: int = Field(128, ge=1, le=65_536)
+    episode_steps: int = Field(24, ge=1)
+    range_share: Share = 0.375
+    expert_share: Share = 0.5
+    log_only: bool = True
+
+    safety_states: Literal["labelled", "unlabelled", "mined"] = "mined"
+    new_safety_states: int = Field(1500, ge=1)
+    filter_labels: bool = True
+    margin: float = Field(0.7, ge=0)
+    robust: bool = True
+    candidates: int = Field(36, ge=6, le=512)
+    backup_steps: int = Field(1500, ge=1)
+    validation_episodes: int = Field(1024, ge=1, le=100_000)
+
+    safety_weight: float = Field(1.0, ge=0)
+    safety_growth: float = Field(0.2, ge=0, le=100)
+    safety_steps: int = Field(0, ge=0, le=1000)
+    refresh: bool = True
+    normalise: bool = False
+    dual_rate: float = Field(1.0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _recipe(cls, given: Any) -> Any:
+        is_paper = isinstance(given, dict) and given.get("recipe") == "paper"
+        return {**PAPER, **given} if is_paper else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.episode_steps % self.epochs or self.iterations % self.epochs:
+            raise ValueError("epochs must divide both episode_steps and iterations")
+        if self.corrects and not (self.safety_growth or self.safety_steps):
+            raise ValueError(f"{self.method} needs a positive safety_growth or safety_steps")
+        for what, count, limit in (
+            ("labels", self.labels, MAX_LABELS),
+            ("safety states", self.safe_sets, MAX_SETS),
+        ):
+            if count > limit:
+                raise ValueError(f"these settings need {count:,} {what}; the limit is {limit:,}")
+        return self
+
+    @property
+    def corrects(self) -> bool:
+        """Whether the method takes safety steps."""
+        return self.method not in ("cloning", "filtered-cloning")
+
+    @property
+    def filters_labels(self) -> bool:
+        """Whether unsafe labels are replaced by their projections."""
+        return self.method == "filtered-cloning" or (self.corrects and self.filter_labels)
+
+    @property
+    def labels(self) -> int:
+        """The most labels that DAgger can collect."""
+        return self.rounds * self.episodes * self.episode_steps
+
+    @property
+    def safe_sets(self) -> int:
+        """The most safety states that are stored, a log's aside."""
+        if not self.corrects:
+            return 0
+        if self.safety_states == "labelled":
+            return self.labels
+        return (self.rounds + self.extra_rounds) * self.new_safety_states

@@ -1,0 +1,314 @@
+"""The training loop as a pure `init` and `step` pair. A step is one round."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from safeclone import experts, seeds
+from safeclone.batching import in_chunks
+from safeclone.errors import InputError, RunError
+from safeclone.experts.base import Expert
+from safeclone.network import Weights, network_of
+from safeclone.policy import Policy
+from safeclone.rollout import Trajectories
+from safeclone.safety import PredictiveFilter, SafeSets, UserProjection
+from safeclone.safety.backup import as_backup, learn_weights
+from safeclone.task import Task
+from safeclone.training import checks, dagger, fitting, mining, probes
+from safeclone.training.anchor import Anchor, Coverage
+from safeclone.training.settings import MAX_SETS, Settings
+from safeclone.training.state import Buffer, Record, TrainState
+from safeclone.training.summary import summarise
+
+FINAL_RATE = 0.02
+"""The learning rate decays along a cosine to this share of its peak."""
+VALIDATION_NOISE, MINING_NOISE = 0.05, 0.1
+
+
+class Trainer:
+    """Trains a policy for `task`. The constructor checks the task and learns what it lacks.
+
+    Args:
+        data: a log, as `(states, actions)`. With one, the task's expert is not used unless
+            `settings.log_only` is false.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        settings: Settings | None = None,
+        data: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        self.task, self.system = task, task.system
+        self.settings = settings = settings or Settings()
+        checks.check_task(task)
+        self.network = network_of(self.system)
+        self._weights = self.network.init(seeds.stream(settings.seed, "weights"), settings.hidden)
+        self._policy = Policy.trace(
+            self.network.act,
+            self._weights,
+            states=self.system.states,
+            actions=self.system.actions,
+            low=self.system.low,
+            high=self.system.high,
+            name=task.name,
+            converters=task.converters,
+        )
+        self.expert = None if data and settings.log_only else experts.resolve(task)
+        if self.expert is None and data is None:
+            raise InputError("The task needs an expert or a cost, or training needs a log (data).")
+        if settings.method != "cloning" and not (task.project or self.system.has_model):
+            raise InputError("A black-box system needs a JAX `model`, or its task a `project`.")
+        self._log = data and (data[0], self.system.to_unit(data[1]).astype(np.float32))
+        self.logged = len(data[0]) if data else 0
+        self.coverage = Coverage(self.system, data[0]) if data else None
+
+        # Both of these compile for a while, and neither needs the other.
+        with ThreadPoolExecutor(1) as thread:
+            backup = thread.submit(self._learn_backup)
+            self.teacher = self._teacher()
+            self._backup = backup.result()
+        sets = self._sets(self._backup)
+        self.recovered = sets and checks.check_recovery(task, sets)
+        self.problem = fitting.problem_for(sets and sets.projection)
+        self.method = fitting.build_method(settings, self.problem)
+
+    def init(self) -> TrainState:
+        """The state before the first round."""
+        settings, sets = self.settings, self._sets(self._backup)
+        states = self.system.sample_starts(seeds.stream("checks"), 1)
+        inputs, labels = self.network.inputs(states), self._outputs(self._weights, states)
+        built = sets.build(states, labels)[0] if sets and settings.corrects else ()
+        room = settings.safe_sets + self.logged * self._guards_labels
+        if room > 2 * MAX_SETS:
+            raise InputError(f'safety_states = "labelled" takes logs of at most {MAX_SETS:,} rows.')
+        state = TrainState(
+            round=np.zeros((), np.int32),
+            method=self.method.init(self._weights),
+            labelled=Buffer.empty((inputs, labels), self.logged + settings.labels),
+            guarded=Buffer.empty((inputs, built), room),
+            backup=self._backup,
+            best=self._weights,
+            best_round=np.zeros((), np.int32),
+            history=np.zeros(
+                (settings.rounds + settings.extra_rounds, len(Record._fields)), np.float32
+            ),
+        )
+        return state
+
+    def step(self, state: TrainState) -> TrainState:
+        """One round: collect labels, find safety states, take gradient steps, and validate."""
+        settings, index, sets = self.settings, int(state.round), self._sets(state.backup)
+        rng, extra = seeds.stream(settings.seed, "round", index), index >= settings.rounds
+        stress = partial(probes.probe, self.task, sets=sets, robust=settings.robust)
+
+        def policy(states: np.ndarray) -> np.ndarray:
+            return self.network.actions(state.method.params, states)
+
+        runs: list[Trajectories] = []
+        mines = settings.corrects and settings.safety_states == "mined"
+        if index:
+            episodes = settings.validation_episodes * (2 if index >= settings.rounds - 2 else 1)
+            runs = stress(
+                policy,
+                sets=sets if mines else None,
+                rng=rng,
+                episodes=episodes,
+                noise=MINING_NOISE,
+                margin=0.0,
+            )
+        pieces = iter(())
+        if self.teacher and not extra:
+            pieces = dagger.demonstrate(
+                self.system,
+                self.teacher,
+                policy,
+                self._starts(runs, sets, rng),
+                settings.episode_steps,
+                settings.epochs,
+                settings.expert_share**index,
+                rng,
+            )
+
+        losses, failed, changed, before = [], 0, 0, int(state.labelled.size)
+        seen = np.zeros((0, len(self.system.states)), np.float32)
+        if self._log and not index:
+            state, changed = self._store(state, sets, *self._log)
+        for epoch, rates in enumerate(np.split(self._rates(index), settings.epochs)):
+            if piece := next(pieces, None):
+                new = slice(None)
+                if self.coverage and self.expert is None:
+                    new = ~self.coverage(piece.states)
+                state, count = self._store(state, sets, piece.states[new], piece.labels[new])
+                seen, failed, changed = piece.states, failed + piece.failed, changed + count
+            if not state.labelled.size:
+                raise RunError("The expert gave no usable label in the first round.")
+            if sets and settings.corrects and not self._guards_labels and index and not epoch:
+                state = self._guard(state, sets, seen, runs if mines else [], rng)
+            method, loss = fitting.fit(
+                self.method,
+                state.method,
+                state.labelled,
+                state.guarded,
+                rates,
+                settings,
+                self.logged,
+                rng,
+            )
+            state = state._replace(method=method)
+            losses.append(loss)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.method, losses))):
+            raise RunError(
+                f"Training diverged in round {index + 1}: the loss or the weights are not finite. "
+                "Lower learning_rate or safety_weight."
+            )
+
+        late = index + 1 >= settings.rounds
+        validation = stress(
+            policy,
+            rng=seeds.stream(settings.seed, "validation"),
+            episodes=settings.validation_episodes * (2 if late else 1),
+            noise=VALIDATION_NOISE,
+            margin=settings.margin,
+        )
+        unsafe = np.zeros(1)
+        if state.guarded.size:
+            unsafe = fitting.corrections(self.problem, state.method.params, state.guarded.filled)
+        record = Record(
+            float(np.mean(losses)),
+            float(np.mean(unsafe > 0)),
+            *probes.violations(validation),
+            mining_violating=probes.violations(runs)[0],
+            labels=int(state.labelled.size) - before,
+            failed_labels=failed,
+            corrected_labels=changed,
+        )
+        return self._recorded(state, record)
+
+    def done(self, state: TrainState) -> bool:
+        """Whether the schedule has ended, and validation finds no failure or no round is left."""
+        rounds, settings = int(state.round), self.settings
+        if rounds < settings.rounds:
+            return False
+        spare = settings.extra_rounds if settings.corrects else 0
+        return rounds >= settings.rounds + spare or not state.records[-1].validation_violating
+
+    def policy(self, state: TrainState) -> Policy:
+        """The best policy so far."""
+        return self._policy.with_weights(state.best)
+
+    def filter(self, state: TrainState) -> SafeSets | None:
+        """What training knows of safety; None for a black box with no model and no projection."""
+        return self._sets(state.backup)
+
+    def summary(self, state: TrainState) -> dict[str, Any]:
+        """Each round's figures; and at the end, why training stopped, notes and diagnostics."""
+        return summarise(self, state)
+
+    @property
+    def _guards_labels(self) -> bool:
+        return self.settings.corrects and self.settings.safety_states == "labelled"
+
+    def _learn_backup(self) -> Weights:
+        task, settings = self.task, self.settings
+        if task.backup or task.project or not self.system.has_model:
+            return []
+        return learn_weights(task, settings.seed, settings.backup_steps)
+
+    def _teacher(self) -> Expert | None:
+        if self.expert:
+            checks.check_expert(self.system, self.expert, dagger.batch_of(self.expert, 64))
+        elif self._log and (self.system.has_model or self.task.backup):
+            return Anchor(self.task, *self._log, self.settings.seed, 2 * self.settings.backup_steps)
+        return self.expert
+
+    def _sets(self, weights: Weights) -> SafeSets | None:
+        task, settings = self.task, self.settings
+        if task.project:
+            return UserProjection(task)
+        if not self.system.has_model:
+            return None
+        backup = task.backup or as_backup(task, weights)
+        return PredictiveFilter(task, backup, settings.margin, settings.candidates, settings.robust)
+
+    def _outputs(self, weights: Weights, states: np.ndarray) -> np.ndarray:
+        return self.system.to_unit(self.network.actions(weights, states)).clip(-1, 1)
+
+    def _rates(self, index: int) -> np.ndarray:
+        settings = self.settings
+        within = np.arange(settings.iterations) / settings.iterations
+        progress = (
+            (index + within) / settings.rounds if index < settings.rounds else 0.85 + 0.15 * within
+        )
+        decay = FINAL_RATE + (1 - FINAL_RATE) * (1 + np.cos(np.pi * progress)) / 2
+        return settings.learning_rate * decay
+
+    def _starts(
+        self, runs: list[Trajectories], sets: SafeSets | None, rng: np.random.Generator
+    ) -> np.ndarray:
+        """From the operating range; and the task's own starts or, to reach the later part of its
+        episodes with few labels, states that the policy has driven to.
+        """
+        count = self.settings.episodes
+        wide = self.system.sample_range(rng, 4 * count)
+        safe = (self.system.constraint_values(wide) <= 0).all(axis=1)
+        wide = wide[sets.recoverable(wide) if sets else safe]
+        wide = wide[: round(self.settings.range_share * count)]
+        later = probes.visited(runs[:2], (count - len(wide)) * 3 // 4, rng) if runs else wide[:0]
+        return np.concatenate([wide, later, self.system.sample_starts(rng, count)])[:count]
+
+    def _store(
+        self, state: TrainState, sets: SafeSets | None, states: np.ndarray, labels: np.ndarray
+    ) -> tuple[TrainState, int]:
+        """Add labelled states, and count the labels that had to be made safe."""
+        inputs, changed = self.network.inputs(states), 0
+        if sets and self.settings.filters_labels:
+            unsafe = np.flatnonzero(sets.slack(states, labels) < 0)
+            built, feasible = sets.build(states[unsafe], labels[unsafe])
+            targets = in_chunks(
+                lambda rows: _projected(sets.projection, *rows), (built, labels[unsafe]), 512
+            )
+            changed = int((targets != labels[unsafe]).any(axis=1)[feasible].sum())
+            labels = labels.copy()
+            labels[unsafe[feasible]] = targets[feasible]
+        if sets and self._guards_labels:
+            built, _ = sets.build(states, labels)
+            state = state._replace(guarded=state.guarded.added((inputs, built)))
+        return state._replace(labelled=state.labelled.added((inputs, labels))), changed
+
+    def _guard(
+        self,
+        state: TrainState,
+        sets: SafeSets,
+        labelled: np.ndarray,
+        runs: list[Trajectories],
+        rng: np.random.Generator,
+    ) -> TrainState:
+        outputs, count = (
+            partial(self._outputs, state.method.params),
+            self.settings.new_safety_states,
+        )
+        states, built = mining.safety_states(self.task, sets, outputs, labelled, runs, count, rng)
+        return state._replace(guarded=state.guarded.added((self.network.inputs(states), built)))
+
+    def _recorded(self, state: TrainState, record: Record) -> TrainState:
+        """Close the round. A policy from before the end of the schedule never beats a finished
+        one: it may be safe only because it has not yet learned the task.
+        """
+        index, history = int(state.round), np.array(state.history)
+        history[index] = record
+        rival = state.records[int(state.best_round) - 1] if index else None
+        state = state._replace(round=np.asarray(index + 1, np.int32), history=history)
+        if (
+            rival is None
+            or index + 1 == self.settings.rounds
+            or record.validation_violating <= rival.validation_violating
+        ):
+            return state._replace(best=state.method.params, best_round=state.round)
+        return state
+
+
+_projected = jax.jit(lambda projection, sets, actions: projection(sets, actions), static_argnums=0)
