@@ -1,12 +1,15 @@
 """The banks of a task, and the starts that they hold."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safeclone import seeds
 from safeclone.errors import InputError
 from safeclone.rollout import Disturbance
 from safeclone.system import System
 from safeclone.task import Bank, Task
+
+NOISY_EPISODES = 4_000
 
 
 def banks(task: Task) -> dict[str, Bank]:
@@ -15,7 +18,7 @@ def banks(task: Task) -> dict[str, Bank]:
     noisy = Bank(
         nominal.starts,
         nominal.steps,
-        nominal.episodes,
+        min(nominal.episodes, NOISY_EPISODES),
         Disturbance(action_noise=0.05),
         "The nominal starts, with noise on every action.",
     )
@@ -36,18 +39,23 @@ def bank_size(bank: Bank) -> int:
     """The episodes that the bank runs unless told otherwise."""
     if bank.starts is None or callable(bank.starts):
         return bank.episodes
-    return max(len(np.atleast_2d(bank.starts)), 1)
+    return max(len(as_rows(bank.starts)), 1)
+
+
+def as_rows(starts: ArrayLike) -> np.ndarray:
+    """One start or many as a float32 matrix."""
+    try:
+        with np.errstate(over="ignore"):
+            return np.atleast_2d(np.asarray(starts, np.float32))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Starts must be rows of numbers: {error}") from error
 
 
 def draw_starts(system: System, bank: Bank, episodes: int) -> np.ndarray:
     """The bank's first starts. A fixed bank gives fewer if it runs out: no start is repeated."""
     source = system.sample_starts if bank.starts is None else bank.starts
     given = source(seeds.stream("evaluation", "starts"), episodes) if callable(source) else source
-    try:
-        with np.errstate(over="ignore"):
-            starts = np.atleast_2d(np.asarray(given, np.float32))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Starts must be rows of numbers: {error}") from error
+    starts = as_rows(given)
     names = [signal.name for signal in system.states]
     if starts.shape[1:] != (len(names),) or not len(starts):
         raise InputError(f"Starts must be one or more rows of {names}, not shape {starts.shape}.")

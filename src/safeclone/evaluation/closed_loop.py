@@ -8,7 +8,14 @@ from numpy.typing import ArrayLike
 
 from safeclone import seeds
 from safeclone.errors import InputError, unknown
-from safeclone.evaluation.bank import bank_size, banks, draw_starts, episode_length, is_fixed
+from safeclone.evaluation.bank import (
+    as_rows,
+    bank_size,
+    banks,
+    draw_starts,
+    episode_length,
+    is_fixed,
+)
 from safeclone.evaluation.results import Evaluation
 from safeclone.evaluation.tally import Tally
 from safeclone.experts.base import Expert
@@ -118,7 +125,7 @@ def _checked(system: System, controller: Controller) -> Controller:
 
 def _resolve(task: Task, bank: str | Bank | ArrayLike) -> tuple[str, Bank]:
     if not isinstance(bank, str):
-        return "custom", bank if isinstance(bank, Bank) else Bank(np.asarray(bank))
+        return "custom", bank if isinstance(bank, Bank) else Bank(as_rows(bank))
     known = banks(task)
     if bank not in known:
         raise unknown("bank", bank, known)

@@ -50,6 +50,11 @@ class Finding(Record):
         return self.margin is None or self.margin < 0
 
     @property
+    def blames_policy(self) -> bool:
+        """Whether it violates, and the backup's own failure does not excuse that."""
+        return self.violates and self.recoverable is not False
+
+    @property
     def verdict(self) -> str:
         if not self.violates:
             return "no violation"
@@ -89,7 +94,7 @@ class Search(Record):
     @property
     def policy_failed(self) -> bool:
         """Whether there is a counterexample that the backup's own failure does not excuse."""
-        return any(found.recoverable is not False for found in self.counterexamples)
+        return any(found.blames_policy for found in self.counterexamples)
 
     def save(self, folder: str | PathLike[str]) -> list[Path]:
         """Write the counterexamples as `start_1.csv`, ..., in place of an earlier search's."""
@@ -237,5 +242,5 @@ class _Cloud:
 
 
 def _inert(name: str) -> str:
-    """A header cell that is neither formula nor comment. `read_table` ignores the underscores."""
-    return re.sub(r"""(^|[,;|])(?=[ "']*[-=+@#%/.\d])""", r"\1_", " ".join(name.split()))
+    """A header cell that is no formula or number. `read_table` ignores the underscores."""
+    return re.sub(r"""(^|[,;|])(?=[ "']*[-=+@%/.\d])""", r"\1_", " ".join(name.split()))

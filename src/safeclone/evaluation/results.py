@@ -104,11 +104,9 @@ class Evaluation(Record):
 
 def describe(disturbance: Disturbance) -> str:
     """A disturbance in words."""
-    sizes = {
-        "action noise": disturbance.action_noise,
-        "sensor noise": disturbance.sensor_noise,
-        "steps of delay": disturbance.delay,
-    }
-    parts = [f"{name} {size:g}" for name, size in sizes.items() if size]
+    noises = {"action noise": disturbance.action_noise, "sensor noise": disturbance.sensor_noise}
+    parts = [f"{name} {100 * size:g}%" for name, size in noises.items() if size]
+    if delay := disturbance.delay:
+        parts.append(f"delay {delay:,} step{'s' * (delay != 1)}")
     parts += [f"{name} × {factor:g}" for name, factor in disturbance.scale.items()]
     return ", ".join(parts) or "none"

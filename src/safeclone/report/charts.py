@@ -12,8 +12,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from safeclone.evaluation.results import Evaluation
 from safeclone.evaluation.statistics import interval
 from safeclone.report.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, short, subplots
+from safeclone.report.wording import spaced
 
 _BANK_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, GREY)
+_MAIN_CURVES = ("loss", "corrected", "validation_rate")
 
 
 def margin_chart(banks: Mapping[str, Evaluation], index: int, name: str) -> Figure:
@@ -24,11 +26,13 @@ def margin_chart(banks: Mapping[str, Evaluation], index: int, name: str) -> Figu
         margins = np.sort(result.least_margins[:, index])
         margins = margins[np.isfinite(margins)]
         if len(margins):
-            ranks = np.unique(np.geomspace(1, 0.9 * len(margins), 120).round().astype(int))
+            ranks = np.unique(np.geomspace(1, max(0.9 * len(margins), 1), 300).round().astype(int))
             (lines[bank],) = axes.plot(
                 margins[ranks - 1],
                 ranks / len(margins),
                 color=colour,
+                drawstyle="steps-post",
+                linewidth=1.3,
                 marker="o",
                 markevery=[0],
                 markersize=3,
@@ -37,6 +41,7 @@ def margin_chart(banks: Mapping[str, Evaluation], index: int, name: str) -> Figu
     axes.axvline(0, color=RED, linewidth=0.8)
     axes.set_xlim(axes.get_xlim())
     axes.axvspan(axes.get_xlim()[0], 0, color=RED, alpha=0.07, linewidth=0)
+    axes.set_ylim(0.7 / max(len(result.least_margins) for result in banks.values()), 1.2)
     axes.set(yscale="log", xlabel="least margin in the episode", ylabel="episodes at or below")
     _as_percent(axes.yaxis)
     axes.legend(lines.values(), map(short, lines), loc="best", fontsize=8)
@@ -53,16 +58,20 @@ def training_charts(history: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str,
             )
     rounds = [row.pop("round", number) for number, row in enumerate(rows)]
     names = dict.fromkeys(name for row in rows for name in row if _is_number(row[name]))
-    for name in names:
+    # No violation in any round is worth showing, unlike a count that a method never uses.
+    used = [name for name in names if name == "validation_rate" or any(r.get(name) for r in rows)]
+    for name in sorted(used, key=lambda name: name not in _MAIN_CURVES):
         values = np.array([row[name] if _is_number(row.get(name)) else np.nan for row in rows])
-        figure, axes = _small(name.replace("_", " "))
-        axes.plot(rounds, values, marker="o" if len(rows) < 40 else "", markersize=3.5)
+        figure, axes = _small(spaced(name), 2.8)
+        axes.plot(rounds, values, marker="o" if len(rows) < 40 else "", ms=3.5, clip_on=False)
         axes.set(xlabel="round")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         if np.nanmax(values) > 30 * np.nanmin(values) > 0:
             axes.set_yscale("log")
             axes.yaxis.set_minor_locator(NullLocator())
-        if name == "validation_rate":
+        elif np.nanmin(values) >= 0:
+            axes.set_ylim(0, 1.08 * np.nanmax(values) or 0.01)
+        if name in ("corrected", "validation_rate"):
             _as_percent(axes.yaxis)
         yield name, figure
 
@@ -82,11 +91,11 @@ def rate_chart(bank: str, results: Mapping[str, Evaluation]) -> Figure:
     return figure
 
 
-def _small(title: str) -> tuple[Figure, Axes]:
-    """A half-width chart with fixed margins, which draws in half the time of a solved layout."""
-    figure, axes = subplots(size=(4.2, 2.5))
+def _small(title: str, width: float = 4.2) -> tuple[Figure, Axes]:
+    """A chart with fixed margins, which draws in half the time of a solved layout."""
+    figure, axes = subplots(size=(width, 1.3 + 0.28 * width))
     figure.set_layout_engine(None)
-    figure.subplots_adjust(left=0.17, right=0.97, top=0.88, bottom=0.19)
+    figure.subplots_adjust(left=0.35 / width + 0.08, right=0.97, top=0.88, bottom=0.21)
     axes.set_title(short(title))
     axes.locator_params(nbins=5)
     return figure, axes

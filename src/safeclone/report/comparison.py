@@ -107,7 +107,7 @@ def _results(runs: Runs) -> Rows:
         return _aligned([cells(run) for run in runs.values()])
 
     def metrics(result: Evaluation) -> dict[str, Cell]:
-        return {name: wording.measured(m, result) for name, m in result.measures.items()}
+        return {wording.spaced(n): wording.measured(m, result) for n, m in result.measures.items()}
 
     return [
         *each(lambda run: {name: wording.violations(bank) for name, bank in run.banks.items()}),
@@ -125,7 +125,7 @@ def _margins(runs: Runs) -> Rows:
 
 def _tolerances(runs: Runs) -> Rows:
     return _aligned([
-        {t.name: wording.level(t, t.holds) if t.holds else "none" for t in run.stress.tolerances}
+        {t.name: wording.withstood(t) for t in run.stress.tolerances}
         for run in runs.values()
     ])  # fmt: skip
 

@@ -18,10 +18,11 @@ from safeclone.task import Task
 
 _MAX_POINTS, _MAX_FRAMES = 400, 200
 _MAX_READOUTS = 12
+_AROUND = 4  # Steps on each side of a near miss that are marked.
 
 
 def overview(task: Task, typical: Trajectories, worst: Trajectories) -> Figure:
-    """Typical episodes in blue, near misses in orange, and violations in red up to a cross."""
+    """Safe episodes in blue, near misses in orange, and violations in red up to a cross."""
     if task.draw is None:
         count = min(len(task.system.states) + len(task.system.actions), 4)
         figure, grid = subplots(count, size=(4.4, 0.5 + 0.95 * count), sharex=True, squeeze=False)
@@ -31,21 +32,21 @@ def overview(task: Task, typical: Trajectories, worst: Trajectories) -> Figure:
         panels = [axes]
     episodes = join(typical, worst)
     ends, violating = first_violation(episodes), episodes.violating
-    is_worst = np.arange(len(episodes)) >= len(typical)
-    groups = (
-        (~violating & ~is_worst, BLUE, 0.4),
-        (~violating & is_worst, ORANGE, 0.7),
-        (violating, RED, 0.8),
-    )
+    misses = {
+        index: closest_approach(task.system, episodes[[index]])[0]
+        for index in range(len(typical), len(episodes))
+        if not violating[index]
+    }
     for axes, paths in zip(panels, _paths(task, panels, episodes), strict=True):
-        shown = [
-            _visible(path[_thinned(end, _MAX_POINTS)])
-            for path, end in zip(paths, ends, strict=True)
-        ]
-        for members, colour, alpha in groups:
-            lines = [shown[index] for index in np.flatnonzero(members)]
-            axes.add_collection(LineCollection(lines, colors=colour, alpha=alpha, linewidths=0.7))
-        crosses = [shown[index][-1] for index in np.flatnonzero(violating) if len(shown[index])]
+        whole = [path[_thinned(end, _MAX_POINTS)] for path, end in zip(paths, ends, strict=True)]
+        failed = [whole[index] for index in np.flatnonzero(violating)]
+        _lines(axes, [whole[index] for index in np.flatnonzero(~violating)], BLUE, 0.3, 0.6)
+        near = [paths[i, max(at - _AROUND, 0) : at + _AROUND + 1] for i, at in misses.items()]
+        _lines(axes, near, ORANGE, 0.9, 1.1)
+        _lines(axes, failed, RED, 0.7, 0.9)
+        dots = [paths[index, at] for index, at in misses.items()]
+        crosses = [point for path in failed for point in _visible(path)[-1:]]
+        axes.plot(*np.reshape(dots, (-1, 2)).T, "o", color=ORANGE, markersize=3.5, zorder=4)
         axes.plot(*np.reshape(crosses, (-1, 2)).T, "x", color=RED, markeredgewidth=1.6, zorder=5)
         axes.autoscale_view()
     return figure
@@ -55,10 +56,10 @@ def replay(task: Task, episode: Trajectories) -> Scene:
     """One episode up to its first violation, above the margin of its tightest constraint."""
     system = task.system
     count = 1 if task.draw is not None else min(len(system.states), 3)
-    figure, grid = subplots(count + 1, size=(5.4, 4.8), height_ratios=[3 / count] * count + [1])
+    figure, grid = subplots(count + 1, size=(5.8, 5.0), height_ratios=[3.6 / count] * count + [1])
     *panels, below = grid
     figure.set_layout_engine(None)
-    figure.subplots_adjust(left=0.14, right=0.97, top=0.98, bottom=0.1, hspace=0.38)
+    figure.subplots_adjust(left=0.13, right=0.97, top=0.99, bottom=0.09, hspace=0.3)
 
     moment, tightest = closest_approach(system, episode)
     name, margins = system.constraint_names[tightest], -episode.constraints[0, :, tightest]
@@ -66,7 +67,7 @@ def replay(task: Task, episode: Trajectories) -> Scene:
     paths = [path[0] for path in _paths(task, panels, episode)]
     paths.append(np.stack([np.arange(len(margins)) * system.dt, margins], axis=1))
     below.axhline(0, color=RED, linewidth=0.8)
-    below.set(xlabel="time (s)", ylabel="margin")
+    below.set(xlabel="time (s)", ylabel="margin", ymargin=0.15)
     if task.draw is None:
         panels[-1].set_xlabel("")
     views = list(zip(grid, paths, strict=True))
@@ -91,6 +92,11 @@ def replay(task: Task, episode: Trajectories) -> Scene:
     fixed += [Shape("points", p[moment], (mark[0], 0.4), mark[1], 14, axes=a) for a, p in views]
     trails = [Shape("line", p[steps], BLUE, "path so far", axes=a) for a, p in views]
     return Scene(below, frames, fixed, trails)
+
+
+def _lines(axes: Axes, paths: list[np.ndarray], colour: str, alpha: float, width: float) -> None:
+    lines = [_visible(path) for path in paths]
+    axes.add_collection(LineCollection(lines, colors=colour, alpha=alpha, linewidths=width))
 
 
 def _paths(task: Task, panels: Sequence[Axes], episodes: Trajectories) -> list[np.ndarray]:

@@ -36,6 +36,12 @@ _STYLE: Any = {
     "svg.hashsalt": "safeclone",
 }
 
+# An image inherits nothing from the page. These fonts are no wider than the one of the layout.
+_PAGE_FONT = (
+    b'text{font-family:-apple-system,"Segoe UI",Inter,Roboto,"Liberation Sans",sans-serif'
+    b"!important}"
+)
+
 
 @contextmanager
 def style() -> Iterator[None]:
@@ -80,7 +86,8 @@ def render(figure: Figure, kind: str) -> bytes:
 
 def data_uri(figure: Figure) -> str:
     """The figure as the source of an image, inside which nothing can run or load."""
-    return "data:image/svg+xml;base64," + base64.b64encode(render(figure, "svg")).decode()
+    image = render(figure, "svg").replace(b"</style>", _PAGE_FONT + b"</style>", 1)
+    return "data:image/svg+xml;base64," + base64.b64encode(image).decode()
 
 
 def printable(text: str) -> str:

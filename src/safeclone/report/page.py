@@ -20,7 +20,7 @@ from safeclone.report.stepper import Frame, Scene, Shape, encode
 
 __all__ = ["Cell", "Frame", "Page", "Scene", "Shape", "subplots"]
 
-_HALF_WIDTH_INCHES = 4.8
+_THIRD_INCHES, _HALF_INCHES = 3.0, 4.8
 
 
 class Page:
@@ -35,9 +35,9 @@ class Page:
         """Begin a section (level 2), which is listed at the top, or a part of one (level 3)."""
         return self._add("heading", text=text, level=2 if level <= 2 else 3)
 
-    def text(self, text: str, tone: Tone = "") -> Self:
-        """A paragraph. With a `tone` it stands out in a coloured box."""
-        return self._add("text", text=text, tone=tone)
+    def text(self, text: str, tone: Tone = "", *, title: str = "") -> Self:
+        """A paragraph, under a bold `title` if given. With a `tone` it is in a coloured box."""
+        return self._add("text", text=text, tone=tone, title=title)
 
     def code(self, text: str) -> Self:
         """A command or other literal text."""
@@ -61,18 +61,19 @@ class Page:
     def figure(self, figure: Figure, caption: str = "", name: str | None = None) -> Self:
         """A figure as it is now. With a `name`, `write` also saves `name.png` beside the page.
 
-        Neighbours of at most 4.8 inches stand side by side on a wide screen.
+        Neighbours of at most 4.8 inches stand two to a row on a wide screen, and of 3 three.
         """
         if name is not None:
             if not re.fullmatch(r"\w[\w.-]*", name):
                 raise InputError(f"A figure's name must be a plain file name, not {name!r}.")
             self._images[name.removesuffix(".png") + ".png"] = render(figure, "png")
         width, height = figure.get_size_inches()
+        span = "third" if width <= _THIRD_INCHES else "half" if width <= _HALF_INCHES else "whole"
         return self._add(
             "figure",
             source=data_uri(figure),
             caption=caption,
-            half=width <= _HALF_WIDTH_INCHES,
+            span=span,
             size=(round(width * 110), round(height * 110)),
         )
 

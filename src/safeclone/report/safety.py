@@ -1,5 +1,7 @@
 """`report.html`: can this policy go on the vehicle? The verdict first, then the evidence."""
 
+import hashlib
+import tempfile
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from os import PathLike
@@ -10,13 +12,13 @@ import numpy as np
 
 from safeclone.evaluation.evidence import Evidence
 from safeclone.evaluation.measures import scaled
-from safeclone.evaluation.results import describe
 from safeclone.evaluation.tolerance import Tolerance, Trial
 from safeclone.policy import Policy
 from safeclone.report import charts, episodes, wording
 from safeclone.report.cells import Cell
 from safeclone.report.figures import style
 from safeclone.report.page import Page
+from safeclone.report.training import add_training
 from safeclone.report.verdict import add_limits, add_verdict
 from safeclone.report.wording import counted
 from safeclone.rollout import Trajectories
@@ -24,7 +26,7 @@ from safeclone.task import Task
 
 COUNTEREXAMPLES = "counterexamples"
 
-_MAX_CHARTS, _MAX_OVERVIEWS, _MAX_REPLAYS, _MAX_CONSTRAINT_ROWS = 4, 4, 6, 40
+_MAX_CHARTS, _MAX_OVERVIEWS, _MAX_REPLAYS, _MAX_CONSTRAINT_ROWS = 12, 4, 6, 40
 
 
 def write_report(
@@ -42,7 +44,11 @@ def write_report(
         settings: listed as given.
     """
     files = evidence.search.save(Path(path).parent / COUNTEREXAMPLES)
-    page = Page(f"Safety report: {task.name}", "The bare policy, with no filter, in simulation.")
+    digest = _digest(policy)
+    page = Page(
+        f"Safety report: {task.name}",
+        f"Policy {digest[:12]}, with no filter, simulated from starts that training never saw.",
+    )
     with style():
         add_verdict(page, evidence)
         _episodes(page, task, evidence)
@@ -50,9 +56,17 @@ def write_report(
         _stress(page, evidence)
         _search(page, task, evidence, files)
         add_limits(page, task, evidence)
-        _training(page, dict(training or {}))
-        _setup(page, task, policy, evidence, settings or {})
+        add_training(page, training or {})
+        _setup(page, task, policy, digest, evidence)
+        _provenance(page, evidence, settings or {})
     return page.write(path)
+
+
+def _digest(policy: Policy) -> str:
+    """The SHA-256 of the policy's file, which ties this page to it."""
+    with tempfile.TemporaryDirectory() as folder:
+        policy.save(Path(folder, "policy"))
+        return hashlib.sha256(Path(folder, "policy").read_bytes()).hexdigest()
 
 
 def _episodes(page: Page, task: Task, evidence: Evidence) -> None:
@@ -60,14 +74,14 @@ def _episodes(page: Page, task: Task, evidence: Evidence) -> None:
     if not kept:
         return
     page.heading("Episodes").text(
-        "Typical episodes are blue, and the nearest misses orange. A violating episode is red, "
-        "and ends in a cross."
+        "The first few episodes of each bank, and its worst. Safe ones are blue, with the nearest "
+        "misses marked in orange. A violating episode is red, and ends in a cross."
     )
     first = sorted(kept, key=lambda name: (name != "nominal", not kept[name].violating))
     for name in first[:_MAX_OVERVIEWS]:
         bank = kept[name]
         figure = episodes.overview(task, bank.typical, bank.worst)
-        page.figure(figure, f"{name}: {bank}. The {len(bank.worst)} worst are drawn.")
+        page.figure(figure, f"{name}: {bank.violating:,} of {bank.episodes:,} violate.")
 
     worst: dict[str, Trajectories] = {}
     for number, found in list(enumerate(evidence.search.counterexamples, start=1))[:2]:
@@ -110,8 +124,13 @@ def _margins(page: Page, task: Task, evidence: Evidence) -> None:
         f"The least margin in each bank, tightest constraint first.{rest}",
     )
     if evidence.nominal.least_margins is not None:
+        page.text(
+            "Each curve gives the share of a bank's episodes that come at least so near. Its dot "
+            "is the worst episode, and the roomiest 10% are left out."
+        )
         for index in tightest[:_MAX_CHARTS]:
-            page.figure(charts.margin_chart(banks, index, names[index]), f"{names[index]}: the nearest 90% of each bank's episodes.")
+            chart = charts.margin_chart(banks, index, names[index])
+            page.figure(chart, f"Margins to the constraint “{names[index]}”.")
 
 
 def _stress(page: Page, evidence: Evidence) -> None:
@@ -170,7 +189,7 @@ def _search(page: Page, task: Task, evidence: Evidence, files: list[Path]) -> No
         return
     found = findings.values()
     rows = [
-        ["Outcome", *(Cell(f.verdict, "bad" if f.recoverable else "") for f in found)],
+        ["Outcome", *(Cell(f.verdict, "bad" if f.blames_policy else "") for f in found)],
         ["Constraint", *(f.constraint or "the state is not finite" for f in found)],
         ["Margin", *(Cell(f.margin, detail=f"at step {f.step:,}") for f in found)],
         ["Origin", *(f.origin for f in found)],
@@ -179,41 +198,11 @@ def _search(page: Page, task: Task, evidence: Evidence, files: list[Path]) -> No
     page.table(["", *findings], rows)
     if files:
         page.text("To replay one, in the run's folder (with --task FILE for your own task):")
-        page.code(f"safeclone evaluate . --starts {COUNTEREXAMPLES}/{files[0].name}")
+        steps = f" --steps {search.steps}" * (search.steps != evidence.nominal.steps)
+        page.code(f"safeclone evaluate . --starts {COUNTEREXAMPLES}/{files[0].name}{steps}")
 
 
-def _training(page: Page, training: dict[str, Any]) -> None:
-    if not training:
-        return
-    page.heading("Training")
-    if stopped := training.pop("stopped", None):
-        page.text(f"Why it stopped: {stopped}")
-    for note in training.pop("notes", None) or ():
-        page.text(str(note), "warn")
-    for name, figure in islice(charts.training_charts(training.pop("history", None) or ()), 6):
-        page.figure(figure, _CURVES.get(name, f"{name}, by round."))
-    diagnostics = training.pop("diagnostics", None) or {}
-    if training:
-        page.table([], wording.flattened(training))
-    if diagnostics:
-        page.heading("Diagnostics", 3)
-        pairs = list(wording.flattened(diagnostics))
-        sentences = {name: v for name, v in pairs if isinstance(v, str) and v.endswith(".")}
-        for sentence in sentences.values():
-            page.text(sentence)
-        page.table([], [pair for pair in pairs if pair[0] not in sentences])
-
-
-_CURVES = {
-    "loss": "The training loss.",
-    "corrected": "The share of states at which the policy's action needed correction.",
-    "validation_rate": "Episodes that violate from validation starts, which no bank uses.",
-}
-
-
-def _setup(
-    page: Page, task: Task, policy: Policy, evidence: Evidence, settings: Mapping[str, Any]
-) -> None:
+def _setup(page: Page, task: Task, policy: Policy, digest: str, evidence: Evidence) -> None:
     system = task.system
     limits = zip(system.actions, system.low, system.high, strict=True)
     facts = {
@@ -222,15 +211,14 @@ def _setup(
         "time step": f"{system.dt:g} s",
         "parameters": system.params or None,
         "weights": sum(np.size(array) for array in policy.weights.values()),
+        "SHA-256 of policy.safetensors": digest,
     }
     page.heading("Setup").table([], facts.items())
-    page.heading("Banks", 3).table(
-        ["Bank", "Steps", "Disturbance", "Description"],
-        [
-            [name, b.steps, describe(b.disturbance), b.description]
-            for name, b in evidence.banks.items()
-        ],
-    )
+    if described := [(n, b.description) for n, b in evidence.banks.items() if b.description]:
+        page.heading("Banks", 3).table([], described)
+
+
+def _provenance(page: Page, evidence: Evidence, settings: Mapping[str, Any]) -> None:
     if settings:
         page.heading("Settings", 3).table([], wording.exact(settings).items())
     page.heading("Versions", 3).text(", ".join(map(" ".join, evidence.versions.items())))

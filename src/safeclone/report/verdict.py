@@ -1,25 +1,24 @@
 """The two parts of the report that someone signs: what was found, and what was not looked at."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 
 from safeclone.evaluation.evidence import Evidence
+from safeclone.evaluation.results import Evaluation, describe
 from safeclone.evaluation.statistics import percent_at_most
 from safeclone.report import wording
 from safeclone.report.cells import Cell, Tone
 from safeclone.report.page import Page
 from safeclone.report.wording import counted
+from safeclone.rollout import NOMINAL
 from safeclone.task import Task
 
 
 def add_verdict(page: Page, evidence: Evidence) -> None:
-    """A sentence, each bank's count and bound, and performance beside the expert's."""
-    page.heading("Verdict").text(*headline(evidence))
-    cards = {}
-    for name, bank in evidence.banks.items():
-        cell = wording.violations(bank)
-        detail = f"of {bank.episodes:,}: {cell.detail}"
-        cards[f"Violations, {name}"] = Cell(bank.violating, cell.tone, detail)
-    page.cards(cards | {"Counterexample": wording.search_outcome(evidence.search)})
+    """The finding, each bank's count and bound, and performance beside the expert's."""
+    title, text, tone = headline(evidence)
+    page.heading("Verdict").text(text, tone, title=title).cards(_cards(evidence))
     for name, bank in evidence.banks.items():
         for warning in bank.warnings:
             page.text(f"{name}: {warning}", "warn")
@@ -27,52 +26,81 @@ def add_verdict(page: Page, evidence: Evidence) -> None:
             ended = counted(bank.not_finite, "episode")
             page.text(f"{name}: a value that is not finite ends {ended}.", "bad")
 
-    rows = {f"Policy, {name}": bank for name, bank in evidence.banks.items()}
-    if evidence.expert is not None:
-        few = counted(evidence.expert.expert.episodes, "nominal start")
-        rows |= {
-            f"Expert, {few}": evidence.expert.expert,
-            "Policy, same starts": evidence.expert.policy,
-        }
+    rows = [(Cell(name, detail=_conditions(bank)), bank) for name, bank in evidence.banks.items()]
+    if (same := evidence.expert) is not None:
+        few = f"the first {counted(same.expert.episodes, 'nominal start')}"
+        rows += [(Cell("expert", detail=few), same.expert)]
+        rows += [(Cell("policy", detail="the same starts as the expert"), same.policy)]
     names = list(evidence.nominal.measures)
     page.table(
-        ["", "Violating", *names],
+        ["Bank", "Violating", "Rate at most", *(wording.spaced(name, True) for name in names)],
         [
-            [label, wording.violations(r), *(wording.measured(r.measures.get(n), r) for n in names)]
-            for label, r in rows.items()
+            [
+                label,
+                replace(wording.violations(result), detail=""),
+                percent_at_most(result.violation_upper_95),
+                *(wording.measured(result.measures.get(name), result) for name in names),
+            ]
+            for label, result in rows
         ],
-        "“At most” is the one-sided 95% Clopper-Pearson bound on the share of episodes that "
-        "violate. Metrics cover the episodes that do not.",
+        "An episode violates if it breaks a constraint at any step. The rate is the one-sided 95% "
+        "Clopper-Pearson bound. Metrics cover the episodes that do not violate.",
     )
 
 
-def headline(evidence: Evidence) -> tuple[str, Tone]:
-    """The findings in two or three sentences, and how worrying they are."""
+def headline(evidence: Evidence) -> tuple[str, str, Tone]:
+    """The main finding, the rest in two or three sentences, and how worrying they are."""
     nominal, search = evidence.nominal, evidence.search
-    bound = f"at most {percent_at_most(nominal.violation_upper_95)}, with 95% confidence"
-    failing = [name for name, bank in evidence.banks.items() if bank.violating]
-    if nominal.violating:
-        text = (
-            f"The policy violates its constraints in {nominal.violating:,} of "
-            f"{counted(nominal.episodes, 'nominal episode')}. Its true rate is {bound}."
-        )
-    else:
-        text = (
-            f"No violation in {counted(nominal.episodes, 'nominal episode')}: the true rate is "
-            f"{bound}. "
-        )
-        text += (
-            f"Other banks show violations: {', '.join(failing)}."
-            if failing
-            else "No other bank shows one."
-        )
+    others = {name: bank for name, bank in evidence.banks.items() if name != "nominal"}
+    failing = [f"{n} ({wording.violations(b).value})" for n, b in others.items() if b.violating]
+    episodes = counted(nominal.episodes, "nominal episode")
+    sentences = [
+        f"The true rate is at most {percent_at_most(nominal.violation_upper_95)}, with 95% "
+        "confidence.",
+        f"Other banks show violations: {', '.join(failing)}."
+        if failing
+        else "No other bank shows a violation.",
+    ]
     if search.policy_failed:
-        text += " The search found a start in the operating range from which the policy fails."
+        sentences.append("The search found a start in the operating range where the policy fails.")
     elif search.counterexamples:
-        text += " The search found failures only where the backup could not recover either."
+        sentences.append(
+            "The search found failures only where the backup could not recover either."
+        )
+    text = " ".join(sentences)
     if nominal.violating:
-        return text, "bad"
-    return text, "warn" if failing or search.policy_failed else "good"
+        return f"The policy violates in {nominal.violating:,} of {episodes}", text, "bad"
+    worrying = failing or search.policy_failed or not search.sampled
+    return f"No violation in {episodes}", text, "warn" if worrying else "good"
+
+
+def _cards(evidence: Evidence) -> dict[str, Cell]:
+    results = evidence.banks.values()
+    violating = sum(bank.violating for bank in results)
+    total = f"of {counted(sum(bank.episodes for bank in results), 'episode')}"
+    cards = {"Violations in all banks": Cell(violating, "bad" if violating else "good", total)}
+    for name, measure in islice(evidence.nominal.measures.items(), 1):
+        same = evidence.expert
+        # A metric depends on the starts, so the expert is only ever set beside the same ones.
+        ratio = same and _ratio(same.policy.metrics[name], same.expert.metrics[name])
+        detail = f"{ratio:.3f} × the expert's" if ratio else "on nominal starts"
+        cards[wording.spaced(name, True)] = replace(
+            wording.measured(measure, evidence.nominal), detail=detail
+        )
+    limits = {each.kind: each for each in evidence.stress.tolerances}
+    if limits:
+        noise, delay = (wording.withstood(limits[kind]) for kind in ("action noise", "delay"))
+        cards["Action noise withstood"] = Cell(noise, detail=f"delay: {delay}")
+    return cards | {"Counterexample": wording.search_outcome(evidence.search)}
+
+
+def _ratio(ours: float | None, theirs: float | None) -> float | None:
+    return ours / theirs if ours and theirs and ours > 0 and theirs > 0 else None
+
+
+def _conditions(bank: Evaluation) -> str:
+    disturbance = "undisturbed" if bank.disturbance == NOMINAL else describe(bank.disturbance)
+    return f"{counted(bank.steps, 'step')}, {disturbance}"
 
 
 def add_limits(page: Page, task: Task, evidence: Evidence) -> None:

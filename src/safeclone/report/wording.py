@@ -22,7 +22,7 @@ def violations(result: Evaluation) -> Cell:
 
 def measured(measure: Measure | None, result: Evaluation) -> Cell:
     """A metric, which says so if it rests on only some of the safe episodes."""
-    if measure is None:
+    if measure is None or measure.value is None:
         return Cell(None)
     some = 0 < measure.episodes < result.episodes - result.violating
     return Cell(str(measure), detail=f"from {counted(measure.episodes, 'episode')}" if some else "")
@@ -36,6 +36,11 @@ def level(tolerance: Tolerance, trial: Trial) -> str:
         case "delay":
             return counted(int(trial.level), "step")
     return f"× {trial.level:g}"
+
+
+def withstood(tolerance: Tolerance) -> str:
+    """The severest level that did not break the policy."""
+    return level(tolerance, tolerance.holds) if tolerance.holds else "none"
 
 
 def search_outcome(search: Search) -> Cell:
@@ -52,6 +57,12 @@ def search_outcome(search: Search) -> Cell:
 def counted(count: int, noun: str) -> str:
     """`1 step`, `2,000 steps`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spaced(key: str, capital: bool = False) -> str:
+    """`lap_time` as `lap time`. A name that may be a symbol, such as `vx`, keeps its case."""
+    words = key.replace("_", " ")
+    return words.capitalize() if capital and len(words) > 3 and words.islower() else words
 
 
 def labelled(signal: Signal) -> str:
