@@ -6,10 +6,14 @@ on the state. A point inside its set comes back bit for bit. An empty set, or a 
 finite, gives a row of NaN, which the methods read as "no target".
 """
 
+from functools import partial
+from typing import Any
+
 import daqp
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -107,16 +111,22 @@ def project_polytope(
         )
     shape = (count, matrix.shape[-2])
     arguments = points, matrix, _spread(upper, shape, "upper"), _spread(lower, shape, "lower")
-    return jax.pure_callback(
-        _polytope_on_host,
-        jax.ShapeDtypeStruct(points.shape, points.dtype),
+    result = jax.ShapeDtypeStruct(points.shape, points.dtype)
+    # On a CPU, `pure_callback` hands the copying of large arguments to the thread pool that it is
+    # itself running on, and with one core waits for ever. Reading the buffers copies nothing.
+    return jax.lax.platform_dependent(
         *jax.lax.stop_gradient(arguments),
-        vmap_method="sequential",
+        cpu=buffer_callback(_polytope_in_place, result, vmap_method="sequential"),
+        default=partial(jax.pure_callback, _polytope_on_host, result, vmap_method="sequential"),
     )
 
 
+def _polytope_in_place(_context: object, out: Any, *arguments: Any) -> None:
+    np.asarray(out)[...] = _polytope_on_host(*map(np.asarray, arguments))
+
+
 @np.errstate(all="ignore")
-def _polytope_on_host(*arguments: Array) -> np.ndarray:
+def _polytope_on_host(*arguments: Any) -> np.ndarray:
     points, matrix, upper, lower = (np.asarray(argument).astype(float) for argument in arguments)
     # With unit normals, the point as the origin and the worst violation as the unit of length,
     # the solver's absolute tolerances mean the same at every scale.
