@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
 
 from safeclone import seeds, tasks
+from safeclone.export.onnx_model import IR_VERSION, OPSET
 from safeclone.export.runtime import c_controller
+from safeclone.network import Network
 from safeclone.policy import Policy
 from safeclone.task import Task
 
@@ -19,24 +21,16 @@ HIDDEN = (64, 64, 64)
 
 def untrained(task: Task) -> Policy:
     """The task's features and a tanh network. The time of a call does not depend on training."""
-    system, rng = task.system, seeds.stream("export benchmark")
-    features = system.features(system.sample_starts(rng, 1)[0])
-    sizes = (len(features), *HIDDEN, len(system.actions))
-    layers = [
-        (rng.normal(0, rows**-0.5, (rows, columns)), rng.normal(0, 0.1, columns))
-        for rows, columns in zip(sizes, sizes[1:], strict=False)
-    ]
-    centre, spread = rng.uniform(1, 2, (2, len(features))).astype(np.float32)
-
-    def act(layers, state):
-        x = (system.features(state) - centre) / spread
-        for matrix, bias in layers[:-1]:
-            x = jnp.tanh(x @ matrix + bias)
-        return system.from_unit(x @ layers[-1][0] + layers[-1][1])
-
-    signals = {"states": system.states, "actions": system.actions}
+    system = task.system
+    network = Network(system)
     return Policy.trace(
-        act, layers, **signals, low=system.low, high=system.high, converters=task.converters
+        network.act,
+        network.init(seeds.stream("export benchmark"), HIDDEN),
+        states=system.states,
+        actions=system.actions,
+        low=system.low,
+        high=system.high,
+        converters=task.converters,
     )
 
 
@@ -48,6 +42,35 @@ def seconds(work: Callable[[], object], repeats: int = 7) -> float:
         work()
         times.append(time.process_time() - start)
     return float(np.median(times))
+
+
+def bare_network(weights: list[np.ndarray]) -> bytes:
+    """The least that onnxruntime could be asked to do: no features, clipping or checks."""
+    nodes, value = [], "state"
+    for at in range(0, len(weights), 2):
+        if at:
+            nodes.append(helper.make_node("Tanh", [value], [value := f"tanh{at}"]))
+        inputs = [value, f"w{at}", f"w{at + 1}"]
+        nodes.append(helper.make_node("Gemm", inputs, [value := f"layer{at}"]))
+    first, last = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size])]
+        for name, size in (("state", len(weights[0])), (value, len(weights[-1])))
+    )
+    tensors = [numpy_helper.from_array(array, f"w{at}") for at, array in enumerate(weights)]
+    graph = helper.make_graph(nodes, "layers", first, last, tensors)
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
+
+
+def one_thread(model: bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options)
+
+
+def one_call(session: onnxruntime.InferenceSession, states: np.ndarray) -> float:
+    feeds = [{"state": state[None]} for state in states[:2000]]
+    return seconds(lambda: [session.run(None, feed) for feed in feeds]) / len(feeds)
 
 
 def rows() -> Iterator[tuple[str, str, str]]:
@@ -62,16 +85,20 @@ def rows() -> Iterator[tuple[str, str, str]]:
         yield "Export to ONNX", f"{seconds(lambda: policy.export_onnx(model), 1):.2f} s", ""
         yield "Export to C", f"{seconds(lambda: policy.export_c(folder), 1):.2f} s", ""
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(model, options)
-        feeds = [{"state": state[None]} for state in states[:2000]]
-        peer = seconds(lambda: [session.run(None, feed) for feed in feeds]) / len(feeds)
+        session = one_thread(model.read_bytes())
+        peer = one_call(session, states)
         # The batch is a C loop that calls policy_act once for each state.
         compiled = c_controller(folder, flags=("-O3", "-march=native"))
         ours = seconds(lambda: compiled(states)) / len(states)
         yield (
             "Racing policy, one state, in C at -O3 -march=native",
+            f"{ours * 1e6:.2f} µs",
+            f"onnxruntime from Python: {peer * 1e6:.1f} µs ({peer / ours:.0f} times as long)",
+        )
+        weights = list(policy.weights.values())
+        peer = one_call(one_thread(bare_network(weights)), Network(task.system).inputs(states))
+        yield (
+            "The same call, against a model of the layers alone",
             f"{ours * 1e6:.2f} µs",
             f"onnxruntime from Python: {peer * 1e6:.1f} µs ({peer / ours:.0f} times as long)",
         )

@@ -1,12 +1,14 @@
 """Small policies, and all the ways to run one."""
 
 import shutil
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from safeclone.export.runtime import c_controller, onnx_controller
+from safeclone.network import Network, mlp
 from safeclone.policy import Policy
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", "-Wdouble-promotion", "-Wshadow")
@@ -32,24 +34,34 @@ def layers(*sizes, seed=0):
     rng = np.random.default_rng(seed)
     return [
         (rng.normal(0, 1.5 * n**-0.5, (n, m)).astype("f"), rng.normal(0, 0.1, m).astype("f"))
-        for n, m in zip(sizes, sizes[1:], strict=False)
+        for n, m in pairwise(sizes)
     ]
-
-
-def network(weights, x):
-    for matrix, bias in weights[:-1]:
-        x = jnp.tanh(x @ matrix + bias)
-    return x @ weights[-1][0] + weights[-1][1]
 
 
 def small_act(weights, state):
     looked_up = jnp.asarray(TABLE)[(3 * state[:1]).astype(int) % len(TABLE)]
-    return network(weights, jnp.concatenate([state, looked_up]))
+    return mlp(weights, jnp.concatenate([state, looked_up]))
 
 
 def small_policy(seed=0, **options):
     """Three states, a table look-up, a tanh network, and two actions that often saturate."""
     return traced(small_act, layers(4, 8, 2, seed=seed), inputs=3, outputs=2, limit=1, **options)
+
+
+def task_policy(task):
+    """A task's features and converters with a random 3 x 64 network, and the untraced original."""
+    system, net = task.system, Network(task.system)
+    weights = layers(len(net.mean), 64, 64, 64, len(system.actions))
+    policy = Policy.trace(
+        net.act,
+        weights,
+        states=system.states,
+        actions=system.actions,
+        low=system.low,
+        high=system.high,
+        converters=task.converters,
+    )
+    return policy, lambda states: net.actions(weights, states)
 
 
 def runners(policy, folder, optimise="-O1"):

@@ -119,11 +119,14 @@ class Policy:
         """Write one safetensors file, which is all that `load` needs."""
         files.write(Path(path), storage.to_bytes(self._program))
 
-    def export_onnx(self, path: str | PathLike[str]) -> None:
-        """Write an ONNX model with the input `state` and the output `action`, for any batch."""
+    def export_onnx(self, path: str | PathLike[str], function: str = "act") -> None:
+        """Write an ONNX model with the input `state` and the output `action`, for any batch.
+
+        If `function` names a converter, write that instead, from `input` to `output`.
+        """
         from safeclone.export import onnx_model
 
-        files.write(Path(path), onnx_model.build(self._program).SerializeToString())
+        files.write(Path(path), onnx_model.build(self._program, function).SerializeToString())
 
     def export_c(self, folder: str | PathLike[str], prefix: str = "policy") -> list[Path]:
         """Write `<prefix>.h`, `<prefix>.c` and `<prefix>_test.c`, and return their paths.

@@ -60,6 +60,8 @@ def test_a_nan_from_a_finite_state_is_never_hidden(tmp_path):
         lambda x: 1 / (1 + jnp.exp(x)),
         lambda x: jnp.stack([1.0, x, -1.0]).min(),
         lambda x: jnp.stack([1.0, 2.0, x]).max(),
+        lambda x: jnp.stack([1.0, x, -1.0]).argmin(),
+        lambda x: jnp.sort(jnp.stack([1.0, x, -1.0]))[0],
     ]
     count = len(steps)
     policy = traced(
@@ -171,7 +173,9 @@ def test_a_prefix_is_a_c_name(policy, prefix, tmp_path):
 
 
 @pytest.mark.usefixtures("back_ends")
-def test_runtimes_name_what_is_wrong(folder, tmp_path, monkeypatch):
+def test_runtimes_name_what_is_wrong(policy, folder, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="Unknown function 'locate'"):
+        policy.export_onnx(tmp_path / "locate.onnx", "locate")
     for path in (tmp_path / "missing.onnx", folder / "policy.h"):
         with pytest.raises(InputError, match="Cannot load the ONNX model"):
             onnx_controller(path)

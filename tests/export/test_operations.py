@@ -29,6 +29,14 @@ def each(*functions):
     return lambda x: [function(x) for function in functions]
 
 
+def long_vectors(x):
+    """In C these are not stored, but computed anew in each loop that reads them."""
+    near = jnp.tanh(x[0] - np.linspace(-3, 3, 200))
+    mixed = near * near + near * x[1]
+    joined = jnp.concatenate([x, mixed / (2 + near)])
+    return [(mixed - mixed.mean()).max(), (near * mixed).mean(), joined[::50], mixed[whole(x)]]
+
+
 @jax.custom_vjp
 def doubled(x):
     return 2 * x
@@ -57,8 +65,16 @@ CASES = {
     "shapes": lambda x: [x.reshape(2, 2).T, jnp.tile(x, 2), jnp.pad(x, 1), *jnp.split(x, 2)],
     "stacks": lambda x: [jnp.stack([x, -x], 1), x[:, None] * x[None, :2], jnp.diag(x)],
     "writes": lambda x: [x.at[1].set(5), x.at[:2].add(x[2:]), jnp.zeros(3).at[2].set(x[0])],
+    "updates": lambda x: [x.at[1].multiply(x[0]), x.at[:2].min(0.0), x.at[3].subtract(2),
+                          x.at[np.array([0, 9, 0, 2])].add(x), x.at[np.array([1, 1])].max(x[2:])],
+    "sorts": lambda x: [jnp.sort(x), jnp.argsort(x), jnp.sort(x.reshape(2, 2), 0),
+                        lax.top_k(x + 5, 2)],
+    "small arguments": lambda x: [1e6 * y for y in each(
+        jnp.log1p, jnp.expm1, jnp.sinh, jnp.arcsinh, jnp.arctanh)(1e-6 * x)],
+    "geometry": lambda x: [jnp.cross(x[:3], x[1:]), jnp.arccosh(2 + x * x), jnp.deg2rad(x)],
     "reductions": each(jnp.sum, jnp.min, jnp.max, jnp.argmin, jnp.argmax, jnp.linalg.norm,
                        jnp.mean, jnp.std, jnp.prod, jnp.cumsum),
+    "long vectors": long_vectors,
     "axes": lambda x: [(x[:, None] * GRID).sum(0), (x[:, None] - GRID).max(1)],
     "products": lambda x: [x @ GRID, GRID.T @ x, x @ x, jnp.outer(x, x) @ GRID, CUBE @ x],
     "varying matrix": lambda x: [TABLE[:2] @ x.reshape(2, 2), x.reshape(2, 2) @ x.reshape(2, 2)],
@@ -74,10 +90,11 @@ CASES = {
     "interp": lambda x: jnp.interp(x, np.float32([-2, -1, 0.5, 1, 3]), TABLE),
     "loop": lambda x: lax.scan(lambda a, b: (a / 2 + b, a), x[0], x, reverse=True),
     "branch": lambda x: lax.switch(whole(x[0]), [jnp.sin, jnp.abs, jnp.ones_like], x),
-    "calls": lambda x: [doubled(x), jax.checkpoint(jnp.sin)(x), lax.stop_gradient(x)],
+    "calls": lambda x: [doubled(x), jax.checkpoint(jnp.sin)(x), lax.stop_gradient(x),
+                        lax.optimization_barrier(x)],
     "gradient": jax.grad(lambda x: jnp.sum(x[1:] * jnp.sin(x[0]))),
     "folded": lambda x: x * jnp.sort(jnp.asarray(TABLE))[:4] + jnp.arange(4),
-    "dead code": lambda x: (jnp.sort(x), x)[1],
+    "dead code": lambda x: (jnp.fft.fft(x), x)[1],
     "fastmath": each(fastmath.sin, fastmath.cos, fastmath.arctan, fastmath.wrap),
     "track": lambda x: [TRACK.to_world(4 * x[0] + 0.1, x[1], x[2]), TRACK.widths(x[0])],
 }  # fmt: skip
@@ -179,11 +196,12 @@ def test_networks_of_other_libraries(make, tmp_path):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (jnp.sort, "'sort'"),
+        (lambda x: jnp.convolve(x, x, "same"), r"'conv_general_dilated'.*test_operations\.py:\d+"),
         (lambda x: whole(x) & 1, "'and' on int32"),
         (lambda x: lax.while_loop(lambda y: y[0] < 1, lambda y: y + 1, x), "'while'"),
         (lambda x: x.at[whole(x[0])].set(0), "computed position"),
-        (lambda x: x.at[np.array([0, 0])].add(1), "repeated positions"),
+        (lambda x: x.at[whole(x[0])].add(1), "computed position"),
+        (lambda x: jnp.lexsort([x, -x]), "several keys"),
         (lambda x: x.astype(jnp.float16), "float16"),
         (lambda x: whole(x) + 2**24 + 1 + (2**24 + 1), "whole numbers above"),
         (lambda x: x + jax.random.normal(jax.random.key(0), (4,)), "random"),

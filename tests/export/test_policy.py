@@ -58,6 +58,13 @@ def test_new_weights_need_no_new_trace(policy, monkeypatch):
     np.testing.assert_array_equal(changed.with_weights(policy.weights)(STATES), policy(STATES))
 
 
+def test_tracing_in_64_bit_mode_gives_the_same_float32_actions(policy):
+    with jax.enable_x64():
+        actions = small_policy()(STATES)
+    assert actions.dtype == np.float32
+    np.testing.assert_allclose(actions, policy(STATES), atol=1e-6)
+
+
 def test_wrong_weights_are_named(policy):
     with pytest.raises(InputError, match=r"'0.0' is \(4, 8\) in the policy, but \(4, 9\)"):
         policy.with_weights(layers(4, 9, 2))
@@ -102,7 +109,7 @@ def test_a_fresh_process_gives_identical_actions(policy, saved):
         ({"states": ["a", "a"]}, "must differ"),
         ({"converters": {"act": DOUBLE}}, "neither 'act'"),
         ({"converters": {"a b": DOUBLE}}, "converter's name"),
-        ({"converters": {"odd": Converter(jnp.sort, "ab", "cd")}}, "converter 'odd'.*'sort'"),
+        ({"converters": {"odd": Converter(jnp.i0, "ab", "cd")}}, "converter 'odd'.*'bessel_i0e'"),
     ],
 )
 def test_bad_arguments(options, cause):

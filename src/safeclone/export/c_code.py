@@ -1,7 +1,8 @@
 """The statements that compute a graph in C.
 
 A value that is read once is written into the expression that reads it, so chains of element-wise
-operations become one loop. The remaining vectors share as few stack arrays as possible.
+operations become one loop. A long vector is computed anew, element by element, in each loop that
+needs it. The remaining vectors share as few stack arrays as possible.
 """
 
 import re
@@ -18,6 +19,9 @@ _BLOCK = 64
 """Outputs of a matrix product that are summed side by side: eight AVX registers."""
 _LONGEST = 180
 """Characters in an expression, which keeps it within the 63 nested brackets of C99."""
+_SHORT = 128
+"""The most values that are worth a place on the stack just to compute them once."""
+_LOCAL = re.compile(r"\be(\d+)\b")
 _VECTOR = re.compile(r"\bv\d+\b")
 
 
@@ -85,6 +89,7 @@ class _Writer:
         self._nodes, self._fixed, self._tables = graph.nodes, fixed, tables
         self._arrays = {0: source}
         self._expressions: dict[int, str] = {}
+        self._locals: dict[int, str] = {}
         readers = defaultdict(list)
         for node in graph.nodes:
             for operand in node.operands:
@@ -99,7 +104,7 @@ class _Writer:
             return self._tables.name(self._fixed[index])
         if index not in self._arrays:
             size, expression = self._nodes[index].size, self._element(index)
-            self.statements.append(_fill(self._new(index), 0, size, expression))
+            self.statements.append(self._fill(self._new(index), 0, size, expression))
         return self._arrays[index]
 
     def _element(self, index: int) -> str:
@@ -128,22 +133,39 @@ class _Writer:
         else:
             name, start, parts = self._new(index), 0, []
             for operand in node.operands:
-                parts.append(_fill(name, start, self._nodes[operand].size, self._element(operand)))
-                start += self._nodes[operand].size
+                size = self._nodes[operand].size
+                parts.append(self._fill(name, start, size, self._element(operand)))
+                start += size
             self.statements += parts
 
     def _define(self, index: int, expression: str, readers: list[Node]) -> None:
         """Leave the expression to its reader if that computes nothing twice, or else store it."""
         size = self._nodes[index].size
         self._expressions[index] = expression
-        if len(readers) == 1 and len(expression) <= _LONGEST:
-            if size > 1 or readers[0].size == 1 or readers[0].op == "concat":
-                return
-        if size > 1:
+        once = len(readers) == 1 and (size > 1 or readers[0].size == 1 or readers[0].op == "concat")
+        if once and len(expression) <= _LONGEST:
+            return
+        if size > _SHORT:
+            self._locals[index], self._expressions[index] = expression, f"e{index}"
+        elif size > 1:
             self.array(index)
         else:
             self.statements.append(f"const float s{index} = {expression};")
             self._expressions[index] = f"s{index}"
+
+    def _declarations(self, expression: str) -> list[str]:
+        """The elements of long vectors that `expression` needs, each after those that it needs."""
+        needed = set(map(int, _LOCAL.findall(expression)))
+        for index in reversed(self._locals):
+            if index in needed:
+                needed.update(map(int, _LOCAL.findall(self._locals[index])))
+        return [f"const float e{index} = {self._locals[index]};" for index in sorted(needed)]
+
+    def _fill(self, name: str, start: int, count: int, expression: str) -> str:
+        if count == 1:
+            return f"{name}[{start}] = {expression};"
+        lines = [*self._declarations(expression), f"{name}[{_shifted(start)}] = {expression};"]
+        return _loop(count, "\n    ".join(["{", *lines]) + "\n}" if lines[1:] else lines[0])
 
     def _take(self, index: int, node: Node, readers: list[Node]) -> None:
         table, indices = node.operands
@@ -169,6 +191,7 @@ class _Writer:
             f"    float best = {start};",
             *(["    int where = 0;"] if "where" in result else []),
             f"    for (int i = run * {length}, at = 0; at < {length}; ++i, ++at) {{",
+            *(f"        {line}" for line in self._declarations(element)),
             f"        const float x = {element};",
             f"        {step}",
             "    }",
@@ -200,12 +223,6 @@ def _shifted(start: int) -> str:
 
 def _loop(count: int, statement: str) -> str:
     return f"for (int i = 0; i < {count}; ++i) {statement}"
-
-
-def _fill(name: str, start: int, count: int, expression: str) -> str:
-    if count == 1:
-        return f"{name}[{start}] = {expression};"
-    return _loop(count, f"{name}[{_shifted(start)}] = {expression};")
 
 
 def _share_arrays(statements: list[str], sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:

@@ -90,7 +90,7 @@ def _render(program: Program, prefix: str) -> list[str]:
 
 
 def _functions(program: Program, prefix: str, tables: c_code.Tables) -> list[_CFunction]:
-    counts = {name: files.c_count_macros(prefix, name) for name in ("act", *program.converters)}
+    counts = {name: files.c_count_macros(prefix, name) for name in program.functions}
     taken = {macro for macros in counts.values() for macro in macros}
 
     def side(count: str, stem: str, signals: Sequence[Signal], limits: Sequence[str] = ()) -> _Side:
@@ -107,7 +107,7 @@ def _functions(program: Program, prefix: str, tables: c_code.Tables) -> list[_CF
 
     limits = [f", from {a!s} to {b!s}" for a, b in zip(program.low, program.high, strict=True)]
     functions = []
-    for name, function in {"act": program.act, **program.converters}.items():
+    for name, function in program.functions.items():
         acts = name == "act"
         source, target = ("state", "action") if acts else ("in", "out")
         stem, weights = ("", program.weights) if acts else (f"{name}_", {})

@@ -1,4 +1,4 @@
-"""A policy as an ONNX model. What depends on the state has the shape (batch, size)."""
+"""A policy as an ONNX model. What depends on the input has the shape (batch, size)."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from safeclone.errors import unknown
+from safeclone.export.files import ONNX_PORTS
 from safeclone.graph.core import Graph, Node, constant_name, is_run, positions
 from safeclone.graph.operations import ELEMENTWISE, REDUCTIONS
 from safeclone.graph.program import Program
@@ -15,28 +17,29 @@ from safeclone.graph.program import Program
 OPSET, IR_VERSION = 17, 8
 
 
-def build(program: Program) -> onnx.ModelProto:
-    """The model that maps `state` to `action`, with the signals and limits in its metadata."""
-    act = program.act
-    writer = _Writer(act.graph, act.graph.fixed_values(program.weights))
-    writer.nodes.append(helper.make_node("Identity", [writer.values[act.graph.output]], ["action"]))
-    state, action = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", len(signals)])
-        for name, signals in (("state", act.inputs), ("action", act.outputs))
+def build(program: Program, name: str = "act") -> onnx.ModelProto:
+    """The model of the policy or of a converter, with its signals in the metadata."""
+    if name not in program.functions:
+        raise unknown("function", name, program.functions)
+    function, acts = program.functions[name], name == "act"
+    graph, (source, target) = function.graph, ONNX_PORTS["act" if acts else "converter"]
+    writer = _Writer(graph, graph.fixed_values(program.weights if acts else {}), source)
+    writer.nodes.append(helper.make_node("Identity", [writer.values[graph.output]], [target]))
+    ports = {source: function.inputs, target: function.outputs}
+    first, last = (
+        helper.make_tensor_value_info(port, TensorProto.FLOAT, ["batch", len(signals)])
+        for port, signals in ports.items()
     )
     model = helper.make_model(
-        helper.make_graph(writer.nodes, "policy", [state], [action], [*writer.tensors.values()]),
+        helper.make_graph(writer.nodes, name, [first], [last], [*writer.tensors.values()]),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="safeclone",
     )
-    facts = {
-        "name": program.name,
-        "states": [vars(signal) for signal in act.inputs],
-        "actions": [vars(signal) for signal in act.outputs],
-        "low": program.low.tolist(),
-        "high": program.high.tolist(),
-    }
+    facts: dict[str, Any] = {"name": program.name}
+    facts |= {f"{port}s": list(map(vars, signals)) for port, signals in ports.items()}
+    if acts:
+        facts |= {"low": program.low.tolist(), "high": program.high.tolist()}
     helper.set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
     return model
 
@@ -44,10 +47,10 @@ def build(program: Program) -> onnx.ModelProto:
 class _Writer:
     """Translates a graph. A value is the name of an ONNX result, or an array if it is fixed."""
 
-    def __init__(self, graph: Graph, fixed: Mapping[int, np.ndarray]) -> None:
+    def __init__(self, graph: Graph, fixed: Mapping[int, np.ndarray], source: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.tensors: dict[str, TensorProto] = {}
-        self.values: dict[int, Any] = {0: "state", **fixed}
+        self.values: dict[int, Any] = {0: source, **fixed}
         self._sizes = [node.size for node in graph.nodes]
         for index, node in enumerate(graph.nodes):
             if index not in self.values:
@@ -89,7 +92,7 @@ class _Writer:
     def _for_each_row(self, value: Any) -> str:
         if isinstance(value, str):
             return value
-        column = self.op("Concat", self.op("Shape", "state", end=1), [1], axis=0)
+        column = self.op("Concat", self.op("Shape", self.values[0], end=1), [1], axis=0)
         return self.op("Expand", value, column)
 
     def _take(self, table: Any, size: int, indices: Any) -> str:
@@ -99,7 +102,7 @@ class _Writer:
             if is_run(places):
                 return op("Slice", table, places[:1], places[-1:] + 1, [1])
             return op("Gather", table, places, axis=1)
-        zero, last = np.float32([0]), np.float32([size - 1])
+        zero, last = np.array([[0], [size - 1]], np.float32)
         clamped = op("Where", op("Greater", indices, zero), op("Min", indices, last), zero)
         whole = op("Cast", clamped, to="INT64")
         if isinstance(table, str):

@@ -25,7 +25,7 @@ void batch(const float *in, float *out, size_t count) {{
 
 
 def onnx_controller(path: str | os.PathLike[str]) -> Callable[[ArrayLike], np.ndarray]:
-    """The policy in an ONNX file, run by onnxruntime on one thread."""
+    """The policy or converter in an ONNX file, run by onnxruntime on one thread."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -37,10 +37,11 @@ def onnx_controller(path: str | os.PathLike[str]) -> Callable[[ArrayLike], np.nd
     except Exception as error:  # onnxruntime's errors have no other base class.
         raise InputError(f"Cannot load the ONNX model {path}: {error}") from error
     ports = [*session.get_inputs(), *session.get_outputs()]
-    if [(port.name, len(port.shape)) for port in ports] != [("state", 2), ("action", 2)]:
+    names = tuple(port.name for port in ports)
+    if names not in files.ONNX_PORTS.values() or any(len(port.shape) != 2 for port in ports):
         raise InputError(f"{path} is not a policy: it must map a batch `state` to `action`.")
     return lambda states: on_rows(
-        lambda rows: session.run(None, {"state": rows})[0], states, ports[0].shape[1]
+        lambda rows: session.run(None, {names[0]: rows})[0], states, ports[0].shape[1]
     )
 
 

@@ -160,7 +160,7 @@ def _compute(node: Node, operands: list[Any]) -> Array:
         return jnp.dot(operands[0], operands[1].reshape(-1, node.size), precision="highest")
     table, indices = jnp.asarray(operands[0]), operands[1]
     if isinstance(indices, np.ndarray):
-        places = positions(indices, len(table))
+        places: Any = positions(indices, len(table))
         if is_run(places):
             return table[places[0] : places[-1] + 1]
     else:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -25,6 +26,8 @@ DATA = {
     "gather": slice(1),
     "scatter": slice(0, 3, 2),
 }
+# `x.at[...].add(...)` and its like, with the operation that each applies.
+UPDATES = {f"scatter-{op}": op for op in ("add", "sub", "mul", "min", "max")}
 
 
 def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
@@ -59,7 +62,7 @@ def move(builder: Builder, equation: JaxprEqn, operands: list[Value]) -> list[Va
     data = range(len(operands))[DATA[name]]
     if any(isinstance(x, Traced) for at, x in enumerate(operands) if at not in data):
         if name not in ("gather", "dynamic_slice"):
-            raise InputError("Cannot export a write to a computed position. Use jnp.where.")
+            raise _computed_write()
         look_up = _gather if name == "gather" else _dynamic_slice
         return [look_up(builder, equation, *operands)]
     ids = [builder.ids(x) if at in data else x for at, x in enumerate(operands)]
@@ -67,16 +70,30 @@ def move(builder: Builder, equation: JaxprEqn, operands: list[Value]) -> list[Va
     return [Traced(result) for result in evaluate(equation, ids, **changed)]
 
 
-def scatter_add(builder: Builder, equation: JaxprEqn, x: Value, at: Value, update: Value) -> Value:
-    """`x.at[...].add(update)` for fixed positions that are all different."""
-    if not isinstance(at, Traced):
-        blank, ids = np.zeros(x.shape, np.int32), builder.ids(update)
-        [counts] = evaluate(equation, [blank, at, np.ones_like(ids)])
-        if counts.max() <= 1:
-            [placed] = evaluate(equation, [blank, at, ids])
-            added = np.where(counts, placed, builder.ids(np.zeros(())))
-            return builder.elementwise("add", x, Traced(added))
-    raise InputError("Cannot export .at[].add with computed or repeated positions.")
+def update(builder: Builder, equation: JaxprEqn, x: Value, at: Value, new: Value) -> Value:
+    """Translate one of the primitives in `UPDATES`, for fixed positions."""
+    if isinstance(at, Traced):
+        raise _computed_write()
+    numbers, mode = equation.params["dimension_numbers"], equation.params["mode"]
+    # Where each new value lands: gathering is the transpose of scattering.
+    numbered = np.arange(1, 1 + math.prod(x.shape), dtype=np.float32).reshape(x.shape)
+    _, gather = jax.vjp(
+        lambda values: lax.scatter_add(numbered, at, values, numbers, mode=mode),
+        np.zeros(new.shape, np.float32),
+    )
+    targets = np.asarray(gather(numbered)[0]).astype(int).ravel() - 1
+    result, sources = builder.ids(x).flatten(), builder.ids(new).ravel()
+    waiting = np.flatnonzero(targets >= 0)
+    while waiting.size:  # A position that is named k times takes k rounds.
+        places, first = np.unique(targets[waiting], return_index=True)
+        pair = Traced(result[places]), Traced(sources[waiting[first]])
+        result[places] = builder.elementwise(UPDATES[equation.primitive.name], *pair).ids
+        waiting = np.delete(waiting, first)
+    return Traced(result.reshape(x.shape))
+
+
+def _computed_write() -> InputError:
+    return InputError("Cannot export a write to a computed position. Use jnp.where.")
 
 
 def _fills(equation: JaxprEqn) -> bool:
@@ -108,7 +125,8 @@ def _window(
     each, sizes = builder.elementwise, equation.params["slice_sizes"]
     numbered = np.arange(math.prod(table.shape), dtype=np.int32).reshape(table.shape)
     single = len(table.shape) == 1 and sizes[0] == 1
-    places: Value = evaluate(equation, [numbered, *zeros])[0]
+    unfilled = {"fill_value": 0} if _fills(equation) else {}
+    places: Value = evaluate(equation, [numbered, *zeros], **unfilled)[0]
     shape, tests = places.shape, []
     for axis, start in starts.items():
         last = np.asarray(table.shape[axis] - sizes[axis])

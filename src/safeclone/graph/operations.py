@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -79,7 +80,7 @@ ELEMENTWISE = {
 
 
 class Reduction(NamedTuple):
-    """Reduces each run of consecutive values to one.
+    """Reduces each run of consecutive values to one, which is NaN if any of them is.
 
     Attributes:
         onnx: `recipe(op, x)` for `x` of shape (batch, runs, length).
@@ -92,6 +93,16 @@ class Reduction(NamedTuple):
     c: tuple[str, str, str]
 
 
+def _argmin(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.where(jnp.isnan(x).any(axis), jnp.nan, jnp.argmin(x, axis))
+
+
+def _keeping_nan(op: Callable[..., Any], x: Any, result: Any) -> Any:
+    """onnxruntime's minimum may skip a NaN, but its sum cannot."""
+    nans = op("Where", op("IsNaN", x), x, np.zeros(1, np.float32))
+    return op("Add", result, op("ReduceSum", nans, [2], keepdims=0))
+
+
 REDUCTIONS = {
     "sum": Reduction(
         jnp.sum,
@@ -100,12 +111,18 @@ REDUCTIONS = {
     ),
     "smallest": Reduction(
         jnp.min,
-        lambda op, x: op("ReduceMin", x, axes=[2], keepdims=0),
+        lambda op, x: _keeping_nan(op, x, op("ReduceMin", x, axes=[2], keepdims=0)),
         ("INFINITY", "best = smaller(best, x);", "best"),
     ),
     "argmin": Reduction(
-        jnp.argmin,
-        lambda op, x: op("Cast", op("ArgMin", x, axis=2, keepdims=0), to="FLOAT"),
-        ("INFINITY", "if (x < best) { best = x; where = at; }", "(float)where"),
+        _argmin,
+        lambda op, x: _keeping_nan(
+            op, x, op("Cast", op("ArgMin", x, axis=2, keepdims=0), to="FLOAT")
+        ),
+        (
+            "INFINITY",
+            "if (x < best || x != x) { best = x; where = at; }",
+            "best != best ? best : (float)where",
+        ),
     ),
 }

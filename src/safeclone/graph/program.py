@@ -92,6 +92,11 @@ class Program:
     weights: Mapping[str, np.ndarray]
     converters: Mapping[str, Function]
 
+    @property
+    def functions(self) -> dict[str, Function]:
+        """`act`, and then the converters."""
+        return {"act": self.act, **self.converters}
+
     def check(self) -> None:
         """Raise `InputError` unless all parts are sound and fit together."""
         check_action_limits(self.low, self.high, len(self.act.outputs))

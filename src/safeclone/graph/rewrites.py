@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from safeclone.errors import InputError
+
 
 def _integer_pow(x: Array, *, y: int) -> Array:
     if y < 0:
@@ -56,17 +58,52 @@ def _product(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
     return x
 
 
+def _near_zero(x: Array, series: tuple[float, float], elsewhere: Array) -> Array:
+    """x + a x² + b x³ where the formula `elsewhere` would lose a small x to rounding."""
+    return jnp.where(jnp.abs(x) < 0.02, x * (1 + x * (series[0] + x * series[1])), elsewhere)
+
+
+def _log1p(x: Array) -> Array:
+    return _near_zero(x, (-1 / 2, 1 / 3), jnp.log(1 + x))
+
+
+def _sort(*arrays: Array, dimension: int, num_keys: int = 1, **_: Any) -> list[Array]:
+    """A stable sort that compares all pairs. A NaN among the keys makes every result NaN."""
+    if num_keys > 1:
+        raise InputError("Cannot export a sort by several keys.")
+    rows = [jnp.moveaxis(array, dimension, -1) for array in arrays]
+    keys, places = rows[0], lax.broadcasted_iota(np.float32, rows[0].shape, rows[0].ndim - 1)
+
+    def pairs(compare: Callable[..., Array], a: Array, b: Array) -> Array:
+        return compare(a[..., :, None], b[..., None, :])
+
+    ties = pairs(jnp.equal, keys, keys) & pairs(jnp.greater, places, places)
+    ranks = (pairs(jnp.greater, keys, keys) | ties).sum(-1)
+    order = (pairs(jnp.equal, places, ranks) * places[..., None, :]).sum(-1).astype(jnp.int32)
+    broken = jnp.isnan(keys).any(-1, keepdims=True)
+    taken = (jnp.take_along_axis(row, order, -1, mode="clip") for row in rows)
+    return [jnp.moveaxis(jnp.where(broken, jnp.nan, row), -1, dimension) for row in taken]
+
+
+def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
+    falling, order = _sort(-x, lax.broadcasted_iota(np.float32, x.shape, axis), dimension=axis)
+    return [lax.slice_in_dim(result, 0, k, axis=axis) for result in (-falling, order)]
+
+
 def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
     """For a primitive whose parameters do not change its value."""
     return lambda *operands, **_: function(*operands)
 
 
 REWRITES: dict[str, Callable[..., Array]] = {
+    "acosh": lambda x: jnp.log(x + jnp.sqrt((x - 1) * (x + 1))),
     "add_any": jnp.add,
     "argmax": lambda x, *, axes, **_: jnp.argmin(-x, axes[0]),
     "atan2": _atan2,
-    "atanh": lambda x: jnp.log((1 + x) / (1 - x)) / 2,
-    "asinh": lambda x: _sign(x) * jnp.log(jnp.abs(x) + jnp.sqrt(x * x + 1)),
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) / 2,
+    "asinh": lambda x: _near_zero(
+        x, (0, -1 / 6), _sign(x) * jnp.log(jnp.abs(x) + jnp.sqrt(x * x + 1))
+    ),
     "cbrt": _plain(lambda x: _sign(x) * jnp.abs(x) ** (1 / 3)),
     "ceil": lambda x: -jnp.floor(-x),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
@@ -77,13 +114,13 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "cumsum": _cumulative(jnp.add),
     "erfc": lambda x: 1 - lax.erf(x),
     "exp2": _plain(lambda x: jnp.exp(x * float(np.log(2)))),
-    "expm1": _plain(lambda x: jnp.exp(x) - 1),
+    "expm1": _plain(lambda x: _near_zero(x, (1 / 2, 1 / 6), jnp.exp(x) - 1)),
     "ge": lambda a, b: b <= a,
     "gt": lambda a, b: b < a,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: jnp.abs(x) < np.inf,
     "le_to": jnp.less_equal,
-    "log1p": _plain(lambda x: jnp.log(1 + x)),
+    "log1p": _plain(_log1p),
     "lt_to": jnp.less,
     "ne": lambda a, b: 1 - (a == b).astype(a.dtype),
     "reduce_max": lambda x, *, axes, **_: -jnp.min(-x, axes),
@@ -92,8 +129,10 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "rsqrt": _plain(lambda x: 1 / jnp.sqrt(x)),
     "select_n": _select_n,
     "sign": _sign,
-    "sinh": lambda x: (jnp.exp(x) - jnp.exp(-x)) / 2,
+    "sinh": lambda x: _near_zero(x, (0, 1 / 6), (jnp.exp(x) - jnp.exp(-x)) / 2),
 }
+
+SORTS: dict[str, Callable[..., list[Array]]] = {"sort": _sort, "top_k": _top_k}
 
 FOR_INTEGERS: dict[str, Callable[..., Array]] = {
     "div": lambda a, b: jnp.rint((a - lax.rem(a, b)) / b),

@@ -56,7 +56,7 @@ class _File(_Strict):
 def to_bytes(program: Program) -> bytes:
     """The content of the file. Equal programs give equal bytes."""
     tensors = {f"weights/{name}": array for name, array in program.weights.items()}
-    for function in (program.act, *program.converters.values()):
+    for function in program.functions.values():
         tensors |= {f"constants/{name}": array for name, array in function.graph.constants.items()}
     policy = {
         "name": program.name,

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from safeclone.errors import InputError
@@ -15,7 +16,7 @@ from safeclone.graph import indexing
 from safeclone.graph.builder import Builder, Traced, Value
 from safeclone.graph.core import MAX_NODES, Graph, check_limits
 from safeclone.graph.operations import ELEMENTWISE
-from safeclone.graph.rewrites import FOR_BOOLEANS, FOR_INTEGERS, REWRITES
+from safeclone.graph.rewrites import FOR_BOOLEANS, FOR_INTEGERS, REWRITES, SORTS
 
 _CALLS = {"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 _REDUCTIONS = {"argmin": "argmin", "reduce_min": "smallest", "reduce_sum": "sum"}
@@ -38,11 +39,13 @@ def trace(function: Callable[..., Any], weights: Mapping[str, np.ndarray], input
         ) from error
     builder = Builder(inputs)
     arguments = [builder.weight(name, weights[name].shape) for name in names]
-    [result] = _inline(builder, jaxpr, [*arguments, builder.input])
+    [result] = _inline(builder, jaxpr, [*arguments, builder.input], outermost=True)
     return builder.finish(result)
 
 
-def _inline(builder: Builder, closed: Any, arguments: Sequence[Value]) -> list[Value]:
+def _inline(
+    builder: Builder, closed: Any, arguments: Sequence[Value], outermost: bool = False
+) -> list[Value]:
     jaxpr, consts = (
         (closed.jaxpr, closed.consts) if isinstance(closed, ClosedJaxpr) else (closed, [])
     )
@@ -50,10 +53,17 @@ def _inline(builder: Builder, closed: Any, arguments: Sequence[Value]) -> list[V
     values.update(zip(jaxpr.constvars, map(_known, consts), strict=True))
 
     def read(atom: Any) -> Value:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        aval = atom.aval
+        return np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
 
     for equation in _live(jaxpr):
-        results = _translate(builder, equation, [read(atom) for atom in equation.invars])
+        try:
+            results = _translate(builder, equation, [read(atom) for atom in equation.invars])
+        except InputError as error:
+            # Inner functions are cached, and remember whichever line called them first.
+            if outermost and (line := source_info_util.summarize(equation.source_info)):
+                raise InputError(f"{error} It is used at {line}.") from error
+            raise
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -84,12 +94,15 @@ def _translate(builder: Builder, equation: JaxprEqn, operands: list[Value]) -> l
     if not any(result.size for result in results):
         return [np.zeros(result.shape, result.dtype) for result in results]
     if not any(isinstance(operand, Traced) for operand in operands):
-        known = [
-            np.asarray(x, v.aval.dtype) for x, v in zip(operands, equation.invars, strict=True)
-        ]  # type: ignore[attr-defined]
+        types: list[Any] = [variable.aval for variable in equation.invars]
+        known = [np.asarray(x, aval.dtype) for x, aval in zip(operands, types, strict=True)]
         return [*indexing.evaluate(equation, known)]
     if name in indexing.DATA:
         return indexing.move(builder, equation, operands)
+    if name == "optimization_barrier":
+        return operands
+    if name in SORTS:
+        return _rewrite_many(builder, functools.partial(SORTS[name], **params), operands)
     if name == "scan":
         return _scan(builder, operands, **params)
     if name == "cond":
@@ -120,21 +133,27 @@ def _single(builder: Builder, equation: JaxprEqn, operands: list[Value], result:
         return builder.apply(_REDUCTIONS[name], result.shape, Traced(runs))
     if name == "dot_general":
         return _dot(builder, operands, params["dimension_numbers"], result.shape)
-    if name == "scatter-add":
-        return indexing.scatter_add(builder, equation, *operands)
+    if name in indexing.UPDATES:
+        return indexing.update(builder, equation, *operands)
     if name in ELEMENTWISE and params.get("rounding_method") != lax.RoundingMethod.AWAY_FROM_ZERO:
         return builder.elementwise(name, *operands)
     if name in REWRITES:
         return _rewrite(builder, functools.partial(REWRITES[name], **params), operands)
     raise InputError(
-        f"Cannot export the JAX operation {name!r} on {first.dtype} values. "
-        "docs/policy-format.md lists the operations that a policy may use."
+        f"Cannot export the JAX operation {name!r} on {first.dtype} values "
+        "(docs/policy-format.md lists what a policy may use)."
     )
 
 
 def _rewrite(builder: Builder, function: Callable[..., Any], operands: Sequence[Value]) -> Value:
+    return _rewrite_many(builder, function, operands)[0]
+
+
+def _rewrite_many(
+    builder: Builder, function: Callable[..., Any], operands: Sequence[Value]
+) -> list[Value]:
     shapes = [jax.ShapeDtypeStruct(operand.shape, np.float32) for operand in operands]
-    return _inline(builder, jax.make_jaxpr(function)(*shapes), operands)[0]
+    return _inline(builder, jax.make_jaxpr(function)(*shapes), operands)
 
 
 def _dot(builder: Builder, operands: list[Value], numbers: Any, shape: tuple[int, ...]) -> Value:

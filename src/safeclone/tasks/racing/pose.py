@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from safeclone import fastmath
 from safeclone.errors import unknown
 from safeclone.signals import Signal
 from safeclone.task import Converter
@@ -44,9 +45,10 @@ def converters(track: Track, states: Sequence[Signal]) -> dict[str, Converter]:
         places, marks_x, marks_y, headings = _marks(track)
         # Facing across a stretch costs as much as being one full width away from it.
         width = float(np.mean(track.left + track.right))
-        turned = width**2 * (1 - jnp.cos(psi - headings))
+        turned = width**2 * (1 - fastmath.cos(psi - headings))
         nearest = jnp.argmin((x - marks_x) ** 2 + (y - marks_y) ** 2 + turned)
-        return wrapped(track.to_track(x, y, psi, places[nearest])[0])[None]
+        near = places.at[nearest].get(mode="clip", wrap_negative_indices=False)
+        return wrapped(track.to_track(x, y, psi, near)[0])[None]
 
     progress = states[slots[0]]
     return {
@@ -69,8 +71,10 @@ def converters(track: Track, states: Sequence[Signal]) -> dict[str, Converter]:
 def _marks(track: Track) -> tuple[Array, ...]:
     """s, x, y and heading of points along the whole centre line."""
     if track.lengths.max() <= track.length / _FEWEST_MARKS:
-        # The track's own tables, which an export then holds only once.
-        return tuple(jnp.asarray(column, jnp.float32) for column in track.knots.T)
+        # The track's own tables, which an export then holds only once. The first lacks
+        # the end of the last arc, and the start of that arc is near enough.
+        columns = (track.knots[:-1, 0], *track.knots.T[1:])
+        return tuple(jnp.asarray(column, jnp.float32) for column in columns)
     count = max(_FEWEST_MARKS, len(track.lengths))
     places = jnp.asarray(np.linspace(0, track.length, count, endpoint=False), jnp.float32)
     return places, *jax.vmap(track.frame)(places)[:3]
