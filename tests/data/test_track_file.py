@@ -125,6 +125,21 @@ def test_the_jax_judge_agrees_on_any_lap(tmp_path, name):
     assert (judge(points.real, points.imag, s * np.nan) == -np.inf).all()
 
 
+def test_progress_ignores_a_nearby_stretch_and_reversing_earns_no_lap(tmp_path):
+    track = load_track(write_track(tmp_path / "t.csv", hairpins(1.1)))
+    out = np.arange(-3, track.length + 3, 0.3, dtype=np.float32)
+    s = np.concatenate([out, out[::-1]])
+
+    def follow(near, s):
+        x, y, psi = track.to_world(s, 0.6 * track.widths(s)[0], 0.2)
+        found = track.to_track(x, y, (psi + np.pi) % (2 * np.pi) - np.pi, near)
+        return found[0], found
+
+    found, _, e_psi = jax.lax.scan(follow, s[0], s)[1]
+    np.testing.assert_allclose(found, s, atol=2e-3)
+    np.testing.assert_allclose(e_psi, 0.2, atol=2e-3)
+
+
 def test_repeated_points_change_nothing(tmp_path):
     plain = load_track(write_track(tmp_path / "a.csv", oval()))
     repeated = np.append(np.repeat(oval(), 1 + np.arange(200) % 3), oval()[0])

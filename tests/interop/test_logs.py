@@ -66,7 +66,7 @@ def test_csv_rows_that_are_dropped_or_clipped_are_counted(tmp_path, caplog):
     path = tmp_path / "log.csv"
     path.write_text("force,t,V,X\n1,0,-1,1\n2,1,1e300,2\n150,2,-100,100\n4,3,-4,4\n,4,-5,5\n")
     assert_aligned(path, 3)
-    assert "2 of 5 rows have a missing or non-finite value (line 3; line 6)" in caplog.text
+    assert "2 of 5 rows have a missing or non-finite v, force (line 3; line 6)" in caplog.text
     assert "1 of 5 rows have an action beyond its limits (line 4)" in caplog.text
 
 

@@ -180,8 +180,11 @@ def _checked(
             "that led to its state. Move the actions up a row, or else remove this row."
         )
     largest = np.finfo(np.float32).max
-    finite = (np.abs(states) <= largest).all(axis=1) & (np.abs(actions) <= largest).all(axis=1)
-    count(~finite, "have a missing or non-finite value", "dropped", "Too few are left to trust.")
+    gaps = ~(np.abs(np.hstack([states, actions])) <= largest)
+    finite = ~gaps.any(axis=1)
+    signals = zip((*system.states, *system.actions), gaps.any(axis=0), strict=True)
+    names = ", ".join(signal.name for signal, has_gap in signals if has_gap)
+    count(~finite, f"have a missing or non-finite {names}", "dropped", "Too few are left to trust.")
     clipped = actions.clip(system.low, system.high)
     beyond = np.abs(actions - clipped) > 1e-3 * (system.high - system.low)
     limits = f"The limits are {system.low} to {system.high}. Check the units, or clip the log."

@@ -11,6 +11,7 @@ from safeclone.errors import InputError
 from safeclone.signals import Signal
 
 SEPARATORS = (";", "\t", ",", "|", " ")
+COMMENT = r'^\s*"?(?:#|%|//)'
 SEARCHED_LINES = 500
 MAX_HEADER_LENGTH = 100_000
 
@@ -68,18 +69,21 @@ def find_header(
 ) -> Header:
     """The line that names every required signal. Titles and comments may come before it.
 
-    Of several such lines in a row (a description, then the header), the last one counts.
+    Of several such lines above the data (a header and its description), the last one that has as
+    many cells as the data counts.
     """
-    best, best_score = Header(0, "", [], {}), 0
+    scores: list[tuple[int, Header]] = []
+    best_score, line = 0, ""
     for number, line in enumerate(lines, start=1):
         line = line[:MAX_HEADER_LENGTH]
-        if _is_numbers(line) and best_score == len(required):
+        if best_score == len(required) and _is_data(line, len(required)):
             break
-        for separator in SEPARATORS:
+        for separator in reversed(SEPARATORS):
             cells = split(re.sub(r'^ *("?)(#+|%|//) *', r"\1", line), separator)
             score = sum(bool(_candidates(cells, signal, aliases)) for signal in required)
-            if score > best_score or (score == len(required) and number > best.line):
-                best, best_score = Header(number, separator, cells, {}), score
+            if score >= max(best_score, 1):
+                best_score = score
+                scores.append((score, Header(number, separator, cells, {})))
     if not best_score:
         names = ", ".join(signal.name for signal in required)
         raise MissingColumns(
@@ -87,13 +91,19 @@ def find_header(
             f"columns: {names}.",
             [signal.name for signal in required],
         )
+    rivals = [header for score, header in reversed(scores) if score == best_score]
+    best = max(rivals, key=lambda header: len(header.cells) == len(split(line, header.separator)))
     where = f"{path}, line {best.line}"
     positions = match_columns(best.cells, required, optional, aliases, where)
     return Header(best.line, best.separator, best.cells, positions)
 
 
-def _is_numbers(line: str) -> bool:
-    return re.match(r"""[\s",;|]*[-+]?\.?\d""", line) is not None
+def _is_data(line: str, columns: int) -> bool:
+    """Whether a line starts with a number, or is no comment and has one for each column."""
+    if re.match(r'[\s",;|]*[-+]?\.?\d', line):
+        return True
+    numbers = re.findall(r'[\s,;|]"?[-+]?\.?\d', line)
+    return len(numbers) >= columns and not re.match(COMMENT, line)
 
 
 def match_columns(
@@ -159,7 +169,8 @@ def _without_unit(name: str, signal: Signal) -> str:
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().strip()
+    # A header's comment mark moves with its cell when a spreadsheet reorders the columns.
+    return unicodedata.normalize("NFKC", text).casefold().strip().removeprefix("#").lstrip()
 
 
 def _key(name: str) -> str:

@@ -12,6 +12,7 @@ import polars as pl
 from safeclone.errors import InputError
 from safeclone.signals import Signal
 from safeclone.tables.header import (
+    COMMENT,
     SEARCHED_LINES,
     SEPARATORS,
     Aliases,
@@ -116,7 +117,7 @@ def _refuse_data_above(path: Path, lines: pl.DataFrame, header: Header) -> None:
 def _rows(path: Path, lines: pl.DataFrame, header: Header) -> tuple[pl.DataFrame, str]:
     """The `line` and `cells` of each row, less comments, blank rows and repeats of the header."""
     text, heading = pl.col("text"), lines["text"][header.line - 1]
-    is_comment = text.str.contains(r'^\s*"?(?:#|%|//)') & ~text.str.contains(
+    is_comment = text.str.contains(COMMENT) & ~text.str.contains(
         rf'(?i)^\s*"?{_SHEET_ERROR}"?(?:\s*[,;\t|]| +[-+.\d#])'
     )
     is_repeat = text.str.strip_chars_start("\ufeff") == heading
@@ -182,8 +183,8 @@ def _check_shape(path: Path, rows: pl.DataFrame, header: Header) -> None:
         line, found = uneven.row(0)
         hint = " Decimal commas need another separator." if len(found) > count else ""
         raise InputError(
-            f"{path}, line {line}: {len(found)} cells, but the header on line {header.line} has "
-            f"{count}.{hint if header.separator == ',' else ''} The row starts {found[0][:40]!r}."
+            f"{path}, line {line}: the header on line {header.line} has {count} cells, but this "
+            f"row has {len(found)}.{hint if header.separator == ',' else ''} It starts {found[0][:40]!r}."
         )
     line, last = rows.row(-1)
     if any(re.match(_SUMMARY, cell) and cell not in rows.row(0)[1] for cell in last):
@@ -210,14 +211,13 @@ def _numbers(
     if any(column.has_nulls() for column in values):
         comma, point = (every.str.contains(mark, literal=True) for mark in ",.")
         if anywhere(comma):
-            if anywhere(point):
-                rarer = min(comma, point, key=lambda m: cells.select(m.sum()).to_numpy().sum())
+            grouped = every.str.contains(r"^[-+−]?[1-9]\d{0,2}(?:[.,]\d{3})+$")
+            for doubtful in (comma & point, grouped) if anywhere(point) else ():
                 refuse(
-                    cells.select(rarer),
+                    cells.select(doubtful),
                     "but the table has both commas and points in its numbers. Use one decimal "
                     "mark and no thousands separators.",
                 )
-            grouped = every.str.contains(r"^[-+−]?[1-9]\d{0,2},\d{3}$")
             if separator != ";" and not anywhere(comma & ~grouped):
                 refuse(
                     cells.select(comma),

@@ -125,7 +125,7 @@ class CentreLine:
         # Where two segments are about as near, the narrower counts, so that edges have no steps.
         lag = _EDGE_SLOPE * (distance - distance.min(axis=-1, keepdims=True))
         left, right = (
-            (first + weight * (last - first) + lag).min(axis=-1)
+            (first + xp.minimum(weight * (last - first), share * (last - first)) + lag).min(axis=-1)
             for first, last in map(ends, self._square_widths)
         )
         best = distance.argmin(axis=-1)[..., None]

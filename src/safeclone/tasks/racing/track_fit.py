@@ -76,7 +76,7 @@ def _fit(centre: CentreLine, points: np.ndarray, near: np.ndarray) -> Fit:
     inward = np.maximum(inward, np.roll(inward, 1, axis=1)).clip(min=1e-12)
     left, right = np.minimum(full, MAX_BEND / inward)
     track = _inside(centre, replace(track, left=left, right=right), near)
-    lost = (full - MAX_BEND / inward).max(axis=0).clip(min=0)
+    lost = (full - [track.left, track.right]).max(axis=0)
     repairs = _repairs(centre, track, near, lost)
     arcs = sorted(repairs)
     track = replace(track, repairs=tuple(repairs[arc] for arc in arcs))
@@ -102,7 +102,10 @@ def _arcs(points: np.ndarray) -> Track:
 
 
 def _inside(centre: CentreLine, track: Track, near: np.ndarray) -> Track:
-    """Narrow the track until its edges are inside the file's between the knots too."""
+    """Narrow the track until its edges are inside the file's between the knots too.
+
+    Where that fails, no width is left.
+    """
     margin = _MARGIN * centre.half_width
     near = np.repeat(near, _CHECKS_PER_ARC)
     for _ in range(20):
@@ -110,12 +113,15 @@ def _inside(centre: CentreLine, track: Track, near: np.ndarray) -> Track:
         clearance = np.stack(
             [centre.locate(left[:-1], near)[2], centre.locate(right[:-1], near)[3]]
         )
+        # A corner of the file's edge may reach in between two checks, by up to their difference.
+        change = np.abs(clearance - np.roll(clearance, 1, axis=1))
+        clearance -= np.maximum(change, np.roll(change, -1, axis=1))
         clearance = clearance.reshape(2, -1, _CHECKS_PER_ARC).min(axis=2)
         if clearance.min() > 0.8 * margin:
-            break
+            return track
         excess = (margin - np.minimum(clearance, np.roll(clearance, 1, axis=1))).clip(min=0)
         track = replace(track, left=track.left - excess[0], right=track.right - excess[1])
-    return track
+    return replace(track, left=np.where(excess.max(axis=0) < margin / 2, track.left, 0))
 
 
 def _repairs(
@@ -143,7 +149,7 @@ def _repairs(
         repairs[worst] = (
             f"At s = {s[worst]:.1f} m (line {line}), curvature times inner width was "
             f"{crossing[worst]:.2f}. Moved the reference line by up to {moved[around].max():.2f} m"
-            + (f" and the inner edge by up to {narrowed:.2f} m." if narrowed >= 0.005 else ".")
+            + (f" and narrowed the road by up to {narrowed:.2f} m." if narrowed >= 0.005 else ".")
         )
     return repairs
 
