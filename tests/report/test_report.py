@@ -1,11 +1,13 @@
 import base64
 import hashlib
 import html
+import json
 import re
 import shlex
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from evaluation import cart
@@ -94,6 +96,24 @@ def test_a_policy_that_is_never_finite_still_gets_its_page(task, policy, effort,
     text = words(write_report(tmp_path / "report.html", task, policy, broken))
     assert "a value that is not finite ends 300 episodes" in text
     assert "no disturbance was tried" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"step": lambda x, u: 1e10 * x}, "violates in 100 of 100"),
+        ({"step": lambda x, u: x.at[1].multiply(1e9)}, "not finite ends 100 episodes"),
+        ({"constraints": lambda x: {"far": jnp.where(x[0] > 9, 1, -jnp.inf)}}, "none found in"),
+        ({"starts": ([0, 0], [0, 0]), "operating_range": None}, "none found in"),
+        ({"starts": ([2, 0], [3, 0]), "operating_range": None}, "already unsafe"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:safeclone.system", "ignore:Degrees of freedom")
+def test_a_degenerate_system_gets_a_true_page(policy, effort, tmp_path, changes, expected):
+    task = Task(cart.system(**changes), steps=10, banks={"nominal": Bank(episodes=100)})
+    evidence = gather(task, policy, effort=effort)
+    json.dumps(evidence.to_json(), allow_nan=False)
+    assert expected in words(write_report(tmp_path / "report.html", task, policy, evidence))
 
 
 def test_a_scene_of_the_wrong_shape_is_named(task, policy, evidence, tmp_path):

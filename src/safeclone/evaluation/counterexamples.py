@@ -24,6 +24,7 @@ Recoverable = Callable[[np.ndarray], np.ndarray]
 
 _KEPT, _KEPT_UNRECOVERABLE = 3, 1
 _GENERATIONS, _PARENTS = 6, 16
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Finding(Record):
@@ -203,7 +204,8 @@ class _Pool:
         start = self.states[[index]]
         (episode,) = run_blocks(self.system, self.controller, start, self.steps)
         step, constraint = closest_approach(self.system, episode)
-        margin = -float(episode.constraints[0, step, constraint])
+        # A constraint may be minus infinity where it does not apply, which JSON cannot hold.
+        margin = min(-float(episode.constraints[0, step, constraint]), _LARGEST)
         asked = self.recoverable is not None and self.scores[index] < 0
         return Finding(
             start={s.name: float(x) for s, x in zip(self.system.states, start[0], strict=True)},

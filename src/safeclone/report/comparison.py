@@ -130,7 +130,7 @@ def _tolerances(runs: Runs) -> Rows:
     ])  # fmt: skip
 
 
-def _aligned(columns: list[Mapping[str, Any]]) -> Rows:
+def _aligned(columns: Sequence[Mapping[str, Any]]) -> Rows:
     """A row for every name that any column has."""
     names = dict.fromkeys(name for column in columns for name in column)
     return [[name, *(column.get(name) for column in columns)] for name in names]

@@ -69,7 +69,8 @@ def replay(task: Task, episode: Trajectories) -> Scene:
     below.axhline(0, color=RED, linewidth=0.8)
     below.set(xlabel="time (s)", ylabel="margin", ymargin=0.15)
     if task.draw is None:
-        panels[-1].set_xlabel("")
+        for axes in panels:
+            axes.set(xlabel="", ymargin=0.12)
     views = list(zip(grid, paths, strict=True))
     for axes, path in views:
         axes.update_datalim(_visible(path[steps]))

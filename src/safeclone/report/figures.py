@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.collections import Collection, QuadMesh
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
@@ -19,7 +20,7 @@ BLUE, ORANGE, GREEN, PURPLE, RED, GREY = COLOURS = (
 
 _STYLE: Any = {
     "font.size": 9,
-    "axes.prop_cycle": mpl.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,

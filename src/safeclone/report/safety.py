@@ -15,7 +15,7 @@ from safeclone.evaluation.measures import scaled
 from safeclone.evaluation.tolerance import Tolerance, Trial
 from safeclone.policy import Policy
 from safeclone.report import charts, episodes, wording
-from safeclone.report.cells import Cell
+from safeclone.report.cells import Cell, format_value
 from safeclone.report.figures import style
 from safeclone.report.page import Page
 from safeclone.report.training import add_training
@@ -106,7 +106,7 @@ def _margins(page: Page, task: Task, evidence: Evidence) -> None:
         [[bank.margins[name].least for name in names] for bank in banks.values()], float
     )
     ended = [sum(bank.margins[name].violating for bank in banks.values()) for name in names]
-    nearest = scaled(task.system, np.nan_to_num(least)).min(axis=0)
+    nearest = scaled(task.system, np.nan_to_num(least, nan=np.inf)).min(axis=0)
     tightest = np.lexsort([nearest, np.negative(ended)])
 
     def cells(name: str) -> Iterator[Cell]:
@@ -114,7 +114,8 @@ def _margins(page: Page, task: Task, evidence: Evidence) -> None:
             if margin.violating:
                 yield Cell(margin.least, "bad", f"ends {counted(margin.violating, 'episode')}")
             else:
-                yield Cell(margin.least, detail=f"median {margin.percentiles.get('50', 0):.3g}")
+                median = format_value(margin.percentiles.get("50"))
+                yield Cell(margin.least, detail=f"median {median}")
 
     shown = [names[index] for index in tightest[:_MAX_CONSTRAINT_ROWS]]
     rest = f" The other {len(names) - len(shown)} are in metrics.json." * (len(names) > len(shown))
@@ -188,7 +189,7 @@ def _search(page: Page, task: Task, evidence: Evidence, files: list[Path]) -> No
     if not findings:
         return
     found = findings.values()
-    rows = [
+    rows: list[list[Any]] = [
         ["Outcome", *(Cell(f.verdict, "bad" if f.blames_policy else "") for f in found)],
         ["Constraint", *(f.constraint or "the state is not finite" for f in found)],
         ["Margin", *(Cell(f.margin, detail=f"at step {f.step:,}") for f in found)],

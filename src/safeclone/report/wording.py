@@ -46,7 +46,9 @@ def withstood(tolerance: Tolerance) -> str:
 def search_outcome(search: Search) -> Cell:
     """Whether the search found a start that the policy is to blame for."""
     if search.policy_failed:
-        return Cell("found", "bad", "in the operating range")
+        own = search.violating if search.policy_failures is None else search.policy_failures
+        where = f"{own:,} of {counted(search.sampled, 'start')}" if own else "by refining"
+        return Cell("found", "bad", where)
     if search.counterexamples:
         return Cell("none found", "warn", "except where the backup fails too")
     if not search.sampled:
