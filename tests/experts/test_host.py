@@ -1,6 +1,7 @@
 import threading
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -66,6 +67,14 @@ def test_episodes_start_fresh_and_share_no_memory(factory, processes):
 @pytest.mark.parametrize("solver", [Integral(), Resettable(), Integral().__call__, closure()])
 def test_a_plain_callable_is_copied_for_each_episode(solver):
     assert_episodes_are_independent(HostExpert.of(solver))
+
+
+def test_a_jitted_function_is_traced_once_and_not_for_each_episode():
+    traces = []
+    gain = jax.jit(lambda total: traces.append(0) or -0.1 * total)
+    seen = []
+    assert_episodes_are_independent(HostExpert.of(lambda x: seen.append(x) or gain(sum(seen))))
+    assert len(traces) == 1
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=6))

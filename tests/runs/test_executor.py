@@ -114,3 +114,18 @@ def test_a_missing_ray_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(InputError, match=r"safeclone\[ray\]"):
         RayCluster()
+
+
+def test_bad_input_in_a_worker_arrives_without_a_traceback(processes):
+    def refuse(_):
+        raise InputError("No.")
+
+    with pytest.raises(InputError) as refusal:
+        processes.map(refuse, [0])
+    assert not hasattr(refusal.value, "__notes__")
+
+
+def test_ray_is_never_asked_to_start_a_cluster(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match="running cluster"):
+        RayCluster("local")

@@ -4,6 +4,7 @@ A command imports what it needs inside its function, so that `--help` answers at
 """
 
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from safeclone.errors import InputError, RunError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 2 for bad input, 1 for work that failed and 130 for Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name or unit may not fit the encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         application()(arguments, prog_name="safeclone")
     except SystemExit as end:

@@ -17,9 +17,14 @@ OwnTask = Annotated[
 ]
 TrackFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A centre line with widths.")]
 Data = Annotated[
-    str | None, typer.Option(metavar="FILE", help="A log to imitate: CSV, npz or a Minari data set.")
+    str | None,
+    typer.Option(metavar="FILE", help="A log to imitate: CSV, npz or a Minari data set."),
 ]
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="A settings file.")]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="One setting. It overrides --config."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 

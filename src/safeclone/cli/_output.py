@@ -1,10 +1,16 @@
 """Tables and summaries for the terminal. Every cell is plain text, never markup."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
 from safeclone.evaluation import Evaluation
+from safeclone.runs.folder import ONNX, POLICY, REPORT
+
+if TYPE_CHECKING:
+    from safeclone.runs.publishing import Result
 
 
 def print_rows(rows: Iterable[Sequence[object]]) -> None:
@@ -23,6 +29,21 @@ def evaluation_rows(evaluation: Evaluation) -> list[tuple[str, object]]:
         *((name.replace("_", " "), value) for name, value in evaluation.measures.items()),
         *(("warning", warning) for warning in evaluation.warnings),
     ]
+
+
+def print_result(result: "Result", folder: Path) -> None:
+    """The short summary that ends a run."""
+    summary = result.summary
+    print_rows(
+        [
+            *evaluation_rows(result.safety),
+            *((name, bank) for name, bank in result.evidence.banks.items() if name != "nominal"),
+            *([("stopped", summary["stopped"])] if "stopped" in summary else []),
+            *(("note", note) for note in summary.get("notes", ())),
+            ("policy", f"{folder / POLICY} and {ONNX}"),
+            ("report", folder / REPORT),
+        ]
+    )
 
 
 def _printable(cell: object) -> str:

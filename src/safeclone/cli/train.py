@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from safeclone.cli._options import ConfigFile, Data, TaskName, TrackFile, pairs
+from safeclone.cli._options import Changes, ConfigFile, Data, TaskName, TrackFile, pairs
 
 METHODS = "interleaved (default), cloning, filtered-cloning, fused or primal-dual."
 
@@ -22,10 +22,7 @@ def train(
     track: TrackFile = None,
     data: Data = None,
     config: ConfigFile = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="One setting. It overrides --config."),
-    ] = None,
+    settings: Changes = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Log each round to DIR/tensorboard.")
@@ -33,10 +30,9 @@ def train(
 ) -> None:
     """Train a policy, evaluate it, and write a run folder."""
     from safeclone import runs, tasks
-    from safeclone.cli._output import evaluation_rows, print_rows
+    from safeclone.cli._output import print_result
     from safeclone.runs.cache import enable_compile_cache
     from safeclone.runs.config import parse_value
-    from safeclone.runs.folder import ONNX, POLICY, REPORT
     from safeclone.runs.training import configure, earlier_run, stored
 
     changes = {name: parse_value(text) for name, text in pairs("--set", settings).items()}
@@ -62,17 +58,7 @@ def train(
         advice = f"To go on, repeat the command with --out {out} --resume"
         print("Interrupted.", *getattr(stop, "__notes__", ()), advice, sep="\n", file=sys.stderr)
         raise
-
-    print_rows(
-        [
-            *evaluation_rows(result.safety),
-            *((name, bank) for name, bank in result.evidence.banks.items() if name != "nominal"),
-            ("stopped", result.summary["stopped"]),
-            *(("note", note) for note in result.summary["notes"]),
-            ("policy", f"{out / POLICY} and {ONNX}"),
-            ("report", out / REPORT),
-        ]
-    )
+    print_result(result, out)
 
 
 def _new_folder(name: str) -> Path:

@@ -17,6 +17,8 @@ class RayCluster(Executor):
     """
 
     def __init__(self, address: str = "auto", workers: int | None = None) -> None:
+        if address in ("", "local"):  # Ray would start a cluster, with its reporting switched on.
+            raise InputError(f"Ray needs a running cluster's HOST:PORT or auto, not {address!r}.")
         try:
             import ray
         except ImportError as error:

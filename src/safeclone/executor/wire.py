@@ -6,6 +6,7 @@ import pickle
 import sys
 import sysconfig
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from types import FunctionType, ModuleType
@@ -19,12 +20,18 @@ from safeclone.executor.base import Memory
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def pack(value: Any) -> bytes:
-    """Pickle `value`, together with the code that it needs from the user's own scripts."""
+def pack(value: Any, persistent_id: Callable[[Any], Any] | None = None) -> bytes:
+    """Pickle `value`, together with the code that it needs from the user's own scripts.
+
+    `persistent_id` is pickle's hook for the parts that are to be left out.
+    """
     file = io.BytesIO()
     with ExitStack() as undo:
 
         class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, part: Any) -> Any:
+                return persistent_id and persistent_id(part)
+
             def reducer_override(self, part: Any) -> Any:
                 if isinstance(part, type | FunctionType):
                     module = sys.modules.get(part.__module__)
@@ -69,7 +76,8 @@ class Worker:
             function, item, remembers = pickle.loads(request)
             return pack((function(self.memory, item) if remembers else function(item), None))
         except Exception as error:
-            error.add_note(f"In the worker:\n{traceback.format_exc()}")
+            if not isinstance(error, InputError | RunError):  # These name their own cause.
+                error.add_note(f"In the worker:\n{traceback.format_exc()}")
             try:
                 pickle.loads(answer := pack((None, error)))
             except Exception:

@@ -1,6 +1,7 @@
 """Experts written in ordinary Python: solvers, controllers with memory, anything callable."""
 
 import copy
+import io
 import itertools
 import pickle
 import uuid
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from safeclone.errors import InputError
@@ -20,6 +22,7 @@ from safeclone.experts.base import Expert, Labeller, Labels
 from safeclone.system import System
 
 Solver = Callable[[np.ndarray], Any]
+_JITTED = type(jax.jit(lambda: None))
 
 
 class HostExpert(Expert):
@@ -108,15 +111,32 @@ class HostExpert(Expert):
 
 
 def _copier(solver: Solver) -> Callable[[], Solver] | None:
+    shared: list[Any] = []
+
+    def share(part: Any) -> int | None:
+        # A jitted function has no memory, and each copy of it would be compiled again.
+        if not isinstance(part, _JITTED):
+            return None
+        shared.append(part)
+        return len(shared) - 1
+
     with suppress(Exception):
-        frozen = pack(solver)
-        pickle.loads(frozen)
-        return partial(pickle.loads, frozen)
+        factory = partial(_thaw, pack(solver, share), shared)
+        factory()
+        return factory
     with suppress(Exception):
         # `deepcopy` hands a function back as it is, closure and all.
         if (original := copy.deepcopy(solver)) is not solver:
             return partial(copy.deepcopy, original)
     return None
+
+
+def _thaw(frozen: bytes, shared: list[Any]) -> Solver:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return shared[index]
+
+    return Unpickler(io.BytesIO(frozen)).load()
 
 
 class _Request(NamedTuple):

@@ -1,8 +1,9 @@
 from .config import Config as Config
 from .progress import Progress as Progress
-from .publishing import publish as publish
+from .publishing import Result as Result
+from .publishing import conclude as conclude
 from .run import Run as Run
 from .run import Source as Source
+from .sweep_results import Sweep as Sweep
 from .sweeping import sweep as sweep
-from .training import Result as Result
 from .training import train as train

@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,6 +63,32 @@ def record(folder: Path, step: int, tree: Any) -> None:
         path.unlink()
 
 
+@contextmanager
+def recording(folder: Path) -> Iterator[Callable[[int, Any], None]]:
+    """Give a `record(step, tree)` that writes while work goes on, so `tree` must not be mutated.
+
+    A failed write is raised by the next call, or at the end of the block.
+    """
+    pending: list[Future] = []
+
+    def wait() -> None:
+        if pending:
+            pending.pop().result()
+
+    def submit(step: int, tree: Any) -> None:
+        wait()
+        pending.append(writer.submit(record, folder, step, tree))
+
+    with ThreadPoolExecutor(1, "checkpoint") as writer:
+        yield submit
+        wait()
+
+
+def discard(folder: Path) -> None:
+    """Delete the checkpoints of a run that has finished."""
+    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+
+
 def latest(folder: Path, like: Tree) -> Tree:
     """The newest checkpoint in a run folder, or `like` if there is none."""
     paths = _recorded(folder)
@@ -74,7 +104,7 @@ def digest(arrays: dict[str, np.ndarray], text: str = "") -> str:
     checksum = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         checksum.update(f"{name} {array.dtype} {array.shape}".encode())
-        checksum.update(array.tobytes())
+        checksum.update(array.ravel().view(np.uint8).data)
     return checksum.hexdigest()
 
 

@@ -16,7 +16,6 @@ ONNX = "policy.onnx"
 CONFIG = "config.toml"
 METRICS = "metrics.json"
 REPORT = "report.html"
-COUNTEREXAMPLES = "counterexamples.csv"
 TRAINING = "training.json"
 MANIFEST = "run.json"
 CHECKPOINTS = "checkpoints"
@@ -35,9 +34,12 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
         _sync_folder(path.parent)
-    except OSError as error:
+    except (OSError, InputError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__  # As exporters wrap it.
+        if not isinstance(cause, OSError):
+            raise
         raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact."
+            f"Cannot write {path}: {cause.strerror or cause}. What was saved before is intact."
         ) from error
     finally:
         with suppress(OSError):
@@ -61,7 +63,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     """`write_atomically` for strict JSON, in which a number that is not finite becomes null."""
-    text = json.dumps(content, default=lambda array: array.tolist())
+    text = json.dumps(content, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
     strict = json.loads(text, parse_constant=lambda _: None)
     write_atomically(path, json.dumps(strict, indent=2).encode() + b"\n")
 
@@ -85,14 +87,23 @@ def is_vacant(folder: Path) -> bool:
         return True
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, but a run needs a folder.")
-    return all(path.name == _LOCK or path.name.startswith(_PARTIAL) for path in folder.iterdir())
+    return all(path.name == _LOCK or _is_partial(path) for path in folder.iterdir())
+
+
+def _is_partial(path: Path) -> bool:
+    # An exporter that is given a temporary path writes to a hidden one of its own first.
+    return path.name.startswith((_PARTIAL, f".{_PARTIAL}"))
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and be its only writer. The lock ends with the process, however it ends."""
+    """Be the only writer of `folder`. The lock ends with the process, however it ends.
+
+    A folder that is created here is removed again if nothing was written to it.
+    """
     lock = filelock.FileLock(folder / _LOCK)
     try:
+        created = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -100,8 +111,12 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     try:
-        for leftover in (*folder.glob(f"{_PARTIAL}*"), *folder.glob(f"{CHECKPOINTS}/{_PARTIAL}*")):
+        for leftover in filter(_is_partial, (*folder.iterdir(), *folder.glob(f"{CHECKPOINTS}/*"))):
             leftover.unlink()
         yield
     finally:
+        if created and is_vacant(folder):
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+                folder.rmdir()
         lock.release()

@@ -2,12 +2,13 @@
 
 import hashlib
 import io
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pydantic
@@ -39,14 +40,14 @@ _Copy = Annotated[str, pydantic.Field(pattern=r"^(track|log)(\.\w+)?$")]
 
 @dataclass(frozen=True)
 class Source:
-    """Where a task came from: a built-in name or a `.py` file, and a track file."""
+    """Where a task came from: a built-in name, a `.py` file or neither, and a track file."""
 
-    task: str
+    task: str | None = None
     track: Path | None = None
 
     @property
     def file(self) -> Path | None:
-        return Path(self.task) if self.task.endswith(".py") else None
+        return Path(self.task) if self.task and self.task.endswith(".py") else None
 
 
 class Manifest(pydantic.BaseModel):
@@ -66,7 +67,7 @@ class Manifest(pydantic.BaseModel):
     task_file: str | None = None
     track: _Copy | None = None
     log: _Copy | None = None
-    inputs: dict[str, Any] = {}
+    inputs: dict[str, str] = {}
     checksums: dict[str, str] = {}
     probe: list[float] = []
 
@@ -86,46 +87,54 @@ class Manifest(pydantic.BaseModel):
             yield "the task's starts, dynamics or constraints have changed"
 
 
-def describe(
-    task: Task, config: Config, source: Source | None, data: Any, log: Log | None
-) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest of a new run, and the files to put beside it. `log` is `data`, loaded."""
+def describe(task: Task, config: Config, source: Source | None, log: Log | None) -> Manifest:
+    """The manifest of a run with these inputs."""
     system = task.system
-    manifest = Manifest(version=version("safeclone"), task=task.name, probe=_probe(task))
-    manifest.inputs = {"the task": task.name, **config.flat()}
-    manifest.inputs |= {"the task's steps": task.steps, "the task's horizon": task.horizon}
-    manifest.inputs |= {"the action limits": [system.low.tolist(), system.high.tolist()]}
-    manifest.inputs |= {f"the parameter {name}": str(v) for name, v in system.params.items()}
-    files = {CONFIG: config.to_toml()}
+    inputs = {
+        "the task": task.name,
+        **config.flat(),
+        "the task's steps": task.steps,
+        "the task's horizon": task.horizon,
+        "the action range": [system.low.tolist(), system.high.tolist()],
+        **{f"the parameter {name}": float(str(value)) for name, value in system.params.items()},
+    }
+    manifest = Manifest(
+        version=version("safeclone"),
+        task=task.name,
+        inputs={name: json.dumps(value, default=str) for name, value in inputs.items()},
+        probe=_probe(task),
+    )
     if source and source.file:
         manifest.task_file = source.file.name
         manifest.checksums["task file"] = checksum(source.file)
     elif source:
         manifest.built_in = source.task
     if source and source.track:
-        manifest.track = _copy_name("track", source.track)
+        suffix = source.track.suffix
+        manifest.track = "track" + (suffix if suffix[1:].isalnum() and suffix.isascii() else "")
         manifest.checksums["track"] = checksum(source.track)
-        files[manifest.track] = source.track.read_bytes()
     if log is not None:
-        arrays = {"states": log[0], "actions": log[1]}
-        manifest.checksums["data"] = digest(arrays)
-        if isinstance(data, str | Path) and Path(data).is_file():
-            manifest.log = _copy_name("log", Path(data))
-            files[manifest.log] = Path(data).read_bytes()
-        else:
-            np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
-            manifest.log = "log.npz"
-            files[manifest.log] = buffer.getvalue()
-    return manifest, files
+        manifest.log = "log.npz"
+        manifest.checksums["data"] = digest({"states": log[0], "actions": log[1]})
+    return manifest
+
+
+def input_files(
+    manifest: Manifest, config: Config, source: Source | None, log: Log | None
+) -> dict[str, bytes]:
+    """The copies of its inputs that a run folder keeps, by name."""
+    files = {CONFIG: config.to_toml()}
+    if manifest.track and source and source.track:
+        files[manifest.track] = source.track.read_bytes()
+    if manifest.log and log is not None:
+        np.savez(buffer := io.BytesIO(), states=log[0], actions=log[1])
+        files[manifest.log] = buffer.getvalue()
+    return files
 
 
 def checksum(path: Path) -> str:
     """The SHA-256 of a file."""
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _copy_name(stem: str, path: Path) -> str:
-    return stem + (path.suffix if path.suffix[1:].isalnum() and path.suffix.isascii() else "")
 
 
 def _probe(task: Task) -> list[float]:

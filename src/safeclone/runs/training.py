@@ -1,13 +1,11 @@
 """From a task to a policy with its evidence, and optionally to a run folder."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 from safeclone.errors import InputError, RunError
-from safeclone.evaluation import Evaluation, Evidence, gather
 from safeclone.interop.logs import load_log
 from safeclone.policy import Policy
 from safeclone.runs import checkpoint
@@ -15,31 +13,10 @@ from safeclone.runs.cache import enable_compile_cache
 from safeclone.runs.config import Config
 from safeclone.runs.folder import CONFIG, MANIFEST, is_vacant, locked
 from safeclone.runs.progress import Progress, Watcher, board, display
-from safeclone.runs.publishing import publish, save_policy
-from safeclone.runs.run import Manifest, Run, Source, describe
+from safeclone.runs.publishing import Result, conclude, save_policy
+from safeclone.runs.run import Run, Source, describe, input_files
 from safeclone.task import Task
-from safeclone.training import Settings, Trainer
-
-
-@dataclass(frozen=True)
-class Result:
-    """A trained policy and what is known about it.
-
-    Attributes:
-        summary: why training stopped, notes, and each round's figures.
-        folder: the run folder, if one was written.
-    """
-
-    policy: Policy
-    evidence: Evidence = field(repr=False)
-    summary: dict[str, Any] = field(repr=False)
-    settings: Settings = field(repr=False)
-    folder: Path | None
-
-    @property
-    def safety(self) -> Evaluation:
-        """The bare policy on the nominal bank."""
-        return self.evidence.banks["nominal"]
+from safeclone.training import Settings, Trainer, TrainState
 
 
 def train(
@@ -78,57 +55,70 @@ def train(
             "The options under [task] cannot change a task that is already built. Build it with "
             "Config.read(path).options, and train with Config.read(path).settings."
         )
+    logs = _board_folder(tensorboard, folder)
     enable_compile_cache()
-    data = stored(earlier and earlier.log) if data is None else data
-    log = None if data is None else load_log(data, task.system)
-    if folder:
-        manifest, files = describe(task, config, source, data, log)
-        if earlier:
-            earlier.require_same(manifest)
 
     with ExitStack() as stack:
-        logs = _board_folder(tensorboard, folder)
+        if folder:
+            stack.enter_context(locked(folder))
+            earlier = earlier_run(folder, resume)  # Another run may have come before the lock.
+        data = stored(earlier and earlier.log) if data is None else data
+        log = None if data is None else load_log(data, task.system)
         watchers = stack.enter_context(display(progress)), stack.enter_context(board(logs))
 
         def tell(stage: str, history: list[dict[str, Any]]) -> None:
-            now = Progress(stage, len(history), config.settings.rounds, (history or [{}])[-1])
+            most = config.settings.rounds + config.settings.extra_rounds
+            now = Progress(stage, len(history), most, (history or [{}])[-1])
             for watcher in watchers:
                 watcher(now)
 
         tell("checking", [])
+        if earlier:
+            earlier.require_same(describe(task, config, source, log))
+            if earlier.finished:
+                checkpoint.discard(earlier.folder)
+                return Result.read(earlier.folder)
         trainer = Trainer(task, config.settings, log)
-        state = trainer.init()
         if folder:
-            stack.enter_context(claimed(folder, manifest, resume))
-            Run.create(folder, manifest, files)
-            state = checkpoint.latest(folder, state)
+            manifest = describe(task, config, source, log)
+            Run.create(folder, manifest, input_files(manifest, config, source, log))
+        state, summary = _rounds(trainer, folder, lambda history: tell("training", history))
 
-        try:
-            tell("training", trainer.summary(state)["history"])
-            while not trainer.done(state):
-                state = trainer.step(state)
-                if folder:
-                    checkpoint.record(folder, int(state.round), state)
-                tell("training", trainer.summary(state)["history"])
-        except (KeyboardInterrupt, RunError) as error:
-            if folder and int(state.round):
-                _rescue(folder, trainer.policy(state), int(state.round), error)
-            raise
-
-        policy, summary = trainer.policy(state), trainer.summary(state)
-        if folder:
-            save_policy(folder, policy)
-        tell("evaluating", summary["history"])
         safety_filter = trainer.filter(state)
-        evidence = gather(
+        tell("evaluating", summary["history"])
+        result = conclude(
+            folder,
             task,
-            policy,
+            trainer.policy(state),
+            summary,
+            config.table(),
             expert=trainer.expert,
             recoverable=None if safety_filter is None else safety_filter.recoverable,
         )
         if folder:
-            publish(folder, task, policy, evidence, summary, config.table())
-    return Result(policy, evidence, summary, config.settings, folder)
+            checkpoint.discard(folder)
+        return result
+
+
+def _rounds(
+    trainer: Trainer, folder: Path | None, tell: Callable[[Any], None]
+) -> tuple[TrainState, dict[str, Any]]:
+    """Step from the newest checkpoint to the end. If that is cut short, keep the best policy."""
+    state = checkpoint.latest(folder, trainer.init()) if folder else trainer.init()
+    try:
+        with checkpoint.recording(folder) if folder else nullcontext() as record:
+            while True:
+                summary = trainer.summary(state)
+                tell(summary["history"])
+                if trainer.done(state):
+                    return state, summary
+                state = trainer.step(state)
+                if record:
+                    record(int(state.round), state)
+    except (KeyboardInterrupt, RunError) as error:
+        if folder and int(state.round):
+            _rescue(folder, trainer.policy(state), int(state.round), error)
+        raise
 
 
 def earlier_run(folder: Path | None, resume: bool) -> Run | None:
@@ -164,15 +154,6 @@ def configure(
 def stored(path: Path | None) -> Path | None:
     """`path` if it exists: a run that was killed as it began may lack a copy of an input."""
     return path if path and path.exists() else None
-
-
-@contextmanager
-def claimed(folder: Path, manifest: Manifest, resume: bool) -> Iterator[None]:
-    """Lock `folder`, and check again that no other run has taken it meanwhile."""
-    with locked(folder):
-        if earlier := earlier_run(folder, resume):
-            earlier.require_same(manifest)
-        yield
 
 
 def _board_folder(tensorboard: bool | str | Path, folder: Path | None) -> Path | None:
