@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from safeclone import tasks
 from safeclone.errors import InputError
 from safeclone.interop.environment import TaskEnv
 from safeclone.interop.gymnasium_model import gymnasium_step
@@ -63,6 +64,12 @@ def test_unsuitable_environments_are_named():
 @pytest.mark.parametrize("build", [system, black_box])
 def test_tasks_pass_the_checker(build):
     check_env(TaskEnv(Task(build(), cost=lambda x, u: x @ x)), skip_render_check=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*symmetric and normalized space")  # actions are physical
+@pytest.mark.parametrize("name", tasks.BUILT_IN)
+def test_built_in_tasks_pass_the_checker(name):
+    check_env(TaskEnv(tasks.load(name)), skip_render_check=True)
 
 
 def test_the_environment_follows_the_rollout_and_is_truncated():

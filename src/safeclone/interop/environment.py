@@ -1,5 +1,6 @@
 """Any task as a Gymnasium environment."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -30,7 +31,7 @@ class TaskEnv(gymnasium.Env):
         system = task.system
         self.action_space = gymnasium.spaces.Box(system.low, system.high)
         self.observation_space = gymnasium.spaces.Box(-_LARGEST, _LARGEST, (len(system.states),))
-        self._step = system.step if system.black_box else jax.jit(system.step)
+        self._step: Callable[..., Any] = system.step if system.black_box else jax.jit(system.step)
         self._constraints = jax.jit(system.constraints)
         self._cost = task.cost and jax.jit(task.cost)
         self._terminal_cost = task.terminal_cost and jax.jit(task.terminal_cost)

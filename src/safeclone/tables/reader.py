@@ -181,10 +181,11 @@ def _check_shape(path: Path, rows: pl.DataFrame, header: Header) -> None:
     )
     if len(uneven):
         line, found = uneven.row(0)
-        hint = " Decimal commas need another separator." if len(found) > count else ""
+        may_be_decimal = len(found) > count and header.separator == ","
+        hint = " Decimal commas need another separator." if may_be_decimal else ""
         raise InputError(
             f"{path}, line {line}: the header on line {header.line} has {count} cells, but this "
-            f"row has {len(found)}.{hint if header.separator == ',' else ''} It starts {found[0][:40]!r}."
+            f"row has {len(found)}.{hint} It starts {found[0][:40]!r}."
         )
     line, last = rows.row(-1)
     if any(re.match(_SUMMARY, cell) and cell not in rows.row(0)[1] for cell in last):
