@@ -3,9 +3,21 @@
 Gradient training under constraints that can only be evaluated, with every iterate feasible.
 """
 
+from safeclone.scpo.control import Residual, cost_to_go
 from safeclone.scpo.loop import Result, minimize
 from safeclone.scpo.optimizer import Info, init, step
 from safeclone.scpo.problem import Problem, Settings
 from safeclone.scpo.state import State
 
-__all__ = ["Info", "Problem", "Result", "Settings", "State", "init", "minimize", "step"]
+__all__ = [
+    "Info",
+    "Problem",
+    "Residual",
+    "Result",
+    "Settings",
+    "State",
+    "cost_to_go",
+    "init",
+    "minimize",
+    "step",
+]

@@ -24,12 +24,9 @@ from safeclone.scpo.state import State
 from safeclone.scpo.weights import Vector
 
 _PROBE = 0.01  # a candidate's length, as a fraction of the expected update's
-_RECENT = 6
-_KEEP = 0.5
-_NEAR = 1.0
-_BASE = 8
-_DEEP = True
+_RECENT = 6  # how many of the latest updates a sliding bank holds at most
 _COLLINEAR = 0.999  # the cosine at which the paper's bank drops an old update for the raw step
+NARROWEST, _PER_ACTIVE = 8, 5  # a sliding bank's width, and what each active constraint adds
 
 
 class Bank(NamedTuple):
@@ -64,18 +61,17 @@ def sliding_bank(
     give the quadratic model of the loss.
     """
     layout, rng = problem.layout, seeds.stream(problem.settings.seed, "scpo", int(state.steps))
+    # Any shorter, and the differences that a probe measures would drown in rounding.
     shortest = max(
-        np.sqrt(layout.epsilon) * weight_scale(state.weights),
+        4 * np.sqrt(layout.epsilon) * weight_scale(state.weights),
         30 * layout.epsilon * float(np.linalg.norm(state.weights)),
     )
     length = max(_PROBE * float(state.reach), shortest)
-    queue = deque([-gradient] if raw is None else [raw, -gradient])
-    memory = [row for row in state.memory if row.any()][: max(int(width * _KEEP) - 1, 0)]
-    if not _DEEP:
-        queue.extend(memory)
-        memory = []
-    elif memory:
-        queue.append(memory.pop(0))
+    memory = [row for row in state.memory if row.any()][: max(width // 2 - 1, 0)]
+    first = deque([*([] if raw is None else [raw]), -gradient, *memory[:1]])
+    last = deque(memory[1:])
+    # A random direction tells about the normals only when the weights are few.
+    random = min(0.35, 100 / layout.size) * width
     basis = np.empty((width, layout.size))
     candidates = np.empty_like(basis)
     bends: list[Vector] = []
@@ -87,11 +83,11 @@ def sliding_bank(
 
     count = 0
     while count < width:
-        if memory and count + len(memory) >= width:
-            direction = memory.pop(0)
-        elif queue:
-            direction = queue.popleft()
-        elif len(bends) < count and count < width * (1 - min(0.35, 100 / layout.size)):
+        if first:
+            direction = first.popleft()
+        elif count + len(last) >= width:
+            direction = last.popleft()
+        elif len(bends) < count and count + len(last) + random < width:
             direction = bend()
         else:
             direction = rng.standard_normal(layout.size)
@@ -124,16 +120,17 @@ def remembered(
     latest = [update] if update.any() else []
     if problem.settings.algorithm == "paper":
         return np.array([*latest, *memory][: len(memory)]).reshape(memory.shape), most
-    normals = region.changes / region.gram.diagonal()
     slopes = np.linalg.norm(region.changes / np.sqrt(region.gram.diagonal()), axis=1)
-    distance = region.slack / np.maximum(slopes, 1e-300)
-    near = np.argsort(distance)[: np.count_nonzero(distance <= _NEAR * np.linalg.norm(update))]
-    rows = [*[*latest, *memory][:_RECENT], *(normals[near[: most // 2]] @ bank.candidates)]
-    rows = rows[: len(memory)]
+    near = np.flatnonzero(region.slack < slopes * np.linalg.norm(update))
+    near = np.union1d(near, np.flatnonzero(found.multipliers * slopes))
+    near = near[np.argsort(region.slack[near] / slopes[near])][: len(memory)]
+    normals = (region.changes[near] / region.gram.diagonal()) @ bank.candidates
+    recent = [*latest, *memory][: min(_RECENT, max(int(state.width) // 8, 1))]
     memory = np.zeros_like(memory)
-    for index, row in enumerate(rows):
-        memory[index] = row
-    wanted = _BASE + 2 * np.count_nonzero(found.multipliers) if latest else 2 * int(state.width)
+    for row, direction in zip(memory, [*recent, *normals], strict=False):
+        row[:] = direction / (np.linalg.norm(direction) or 1)
+    active = np.count_nonzero(found.multipliers)
+    wanted = NARROWEST + _PER_ACTIVE * active if latest else 2 * int(state.width)
     return memory, min(max(wanted, int(state.width) - 1), most)
 
 

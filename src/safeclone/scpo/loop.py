@@ -79,7 +79,7 @@ def minimize(
     callback: Callable[[Any], Any] | None = None,
     batches: Iterable[Any] | None = None,
     evaluations: int | None = None,
-    patience: int = 20,
+    patience: int = 10,
     state: State | None = None,
     map: Map | None = None,
     **settings: Any,

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safeclone.errors import InputError, RunError
-from safeclone.scpo.bank import Bank, paper_bank, remembered, sliding_bank, weight_scale
+from safeclone.errors import InputError
+from safeclone.scpo.bank import NARROWEST, Bank, paper_bank, remembered, sliding_bank, weight_scale
 from safeclone.scpo.problem import Problem, require_count
 from safeclone.scpo.region import Projection, Region, project
 from safeclone.scpo.state import State
@@ -42,7 +42,7 @@ class Info(NamedTuple):
 def init(problem: Problem, batch: Any = None) -> State:
     """The state at the problem's start, which is refused unless it is feasible."""
     layout, values = problem.layout, problem.start_values
-    require_feasible(problem, values)
+    _require_feasible(problem, values)
     loss, gradient = problem.gradient(layout.start, batch)
     if not (np.isfinite(loss) and np.isfinite(gradient).all()):
         raise InputError(f"The loss ({loss}) or its gradient is not finite at the start.")
@@ -53,8 +53,8 @@ def init(problem: Problem, batch: Any = None) -> State:
         weights=layout.start,
         values=values,
         loss=np.asarray(loss),
-        memory=np.zeros((size - 1, layout.size), np.float32),
-        width=np.asarray(size if problem.settings.algorithm == "paper" else min(size, 4)),
+        memory=np.zeros(_memory_shape(problem), np.float32),
+        width=np.asarray(size if problem.settings.algorithm == "paper" else min(size, NARROWEST)),
         curvature=_given_curvature(problem),
         damping=np.asarray((np.linalg.norm(gradient) or 1.0) / reach),
         reach=np.asarray(reach),
@@ -68,16 +68,20 @@ def init(problem: Problem, batch: Any = None) -> State:
 
 def resumed(problem: Problem, state: State) -> State:
     """A state from an earlier run, which is refused unless it fits and is still feasible."""
-    shape = (problem.settings.bank_size - 1, problem.layout.size)
-    if np.shape(state.memory) != shape or len(state.values) != len(problem.names):
-        raise InputError("The state has other weights, constraints or bank_size than the problem.")
+    if np.shape(state.memory) != _memory_shape(problem) or len(state.values) != len(problem.names):
+        raise InputError("The state has other weights, constraints or settings than the problem.")
     state = jax.tree.map(np.asarray, state)
     values = problem.check(state.weights)
-    require_feasible(problem, values)
-    return state._replace(values=values)
+    _require_feasible(problem, values)
+    return state._replace(values=values, evaluations=np.asarray(state.evaluations + 1))
 
 
-def require_feasible(problem: Problem, values: np.ndarray) -> None:
+def _memory_shape(problem: Problem) -> tuple[int, int]:
+    size = problem.settings.bank_size
+    return size - 1 if problem.settings.algorithm == "paper" else size // 2, problem.layout.size
+
+
+def _require_feasible(problem: Problem, values: np.ndarray) -> None:
     """Refuse a start with these constraint values if any is above 0, naming the worst."""
     violated = np.argsort(-values, kind="stable")[: np.count_nonzero(values > 0)]
     if len(violated):
@@ -173,31 +177,26 @@ def _descend(
             predicted = bank.pull @ taken - taken @ bank.metric @ taken / 2
             quality = fraction * (state.loss - loss) / predicted
             update = weights - state.weights
-            curvature = np.maximum(
-                given,
-                np.maximum(_RELAX * region.curvature, seen * (problem.settings.curvature is None)),
-            )
+            estimate = seen if problem.settings.curvature is None else given
+            curvature = np.maximum(_RELAX * region.curvature, estimate)
             state = state._replace(weights=weights, values=values, loss=np.asarray(loss))
             break
         rejections += 1
         curvature = np.maximum(region.curvature * np.where(values > 0, 2, 1), seen)
         region = region._replace(curvature=curvature)
-        if np.isinf(values).any():  # nothing to learn a curvature from, so come closer
+        if np.isinf(values).any() or rejections > 2:  # no curvature explains it, so come closer
             radius = float(np.linalg.norm(weights - state.weights)) / 4
 
     accepted = bool(update.any())
     memory, width = remembered(problem, state, bank, region, found, update)
     factor = 1 / 3 if quality > 0.75 else 1 if quality > 0.25 else 3
+    # Within these, the model's free minimiser is neither out of sight nor lost in rounding.
+    unit = np.linalg.norm(gradient) / weight_scale(state.weights)
     state = state._replace(
         memory=memory,
         width=np.asarray(width),
         curvature=curvature,
-        damping=np.asarray(
-            max(
-                state.damping * factor,
-                1e-8 * np.max(bank.metric.diagonal() / region.gram.diagonal()),
-            )
-        ),
+        damping=np.asarray(np.clip(state.damping * factor, 1e-4 * unit, 1e6 * unit)),
         reach=np.asarray(np.linalg.norm(update) if accepted else state.reach / 2),
         steps=np.asarray(state.steps + 1),
         rejections=np.asarray(state.rejections + rejections),
@@ -236,12 +235,8 @@ def _backtrack(
 
 def _seen_curvature(region: Region, taken: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Bounds under which Equation 29 would have covered `values`, with room to spare."""
-    error = (
-        values
-        - region.values
-        - region.changes @ taken
-        - region.rounding * (1 + np.abs(taken).sum()) * (values <= 0)
-    )
+    error = values - region.values - region.changes @ taken
+    error -= np.where(values <= 0, region.rounding * (1 + np.abs(taken).sum()), 0)
     return _CAUTION * np.where(np.isfinite(error), error.clip(0), 0) / region.spread(taken)
 
 

@@ -31,6 +31,7 @@ class Settings:
             a quadratic model of the loss, which needs no learning rate but suits only losses
             with little noise, and `"paper"` takes gradient steps at a rate of 0.1.
         bank_size: the most candidates in a step. Each costs one evaluation of the constraints.
+            `"sliding"` uses as many as the active constraints call for. `"paper"` defaults to 8.
         curvature: bounds on the norm of the constraints' Hessians, one for all or one each. By
             default they are estimated from the evaluations. Either kind is tightened when a
             re-check fails and relaxes afterwards, given ones never below what was given.
@@ -41,7 +42,7 @@ class Settings:
 
     algorithm: str = "sliding"
     proposal: optax.GradientTransformation | None = None
-    bank_size: int = 32
+    bank_size: int = 64
     curvature: ArrayLike | None = None
     trust_radius: float = np.inf
     retries: int = 6
@@ -95,6 +96,8 @@ class Problem:
     ) -> None:
         for name in settings.keys() - Settings.__dataclass_fields__.keys():
             raise unknown("setting", name, Settings.__dataclass_fields__)
+        if settings.get("algorithm") == "paper":
+            settings = {"bank_size": 8} | settings
         self.settings = Settings(**settings)
         self.layout = layout = Layout(params)
         self.proposal = self.settings.proposal
@@ -103,7 +106,11 @@ class Problem:
         self._constraints, self._map = constraints, map
 
         def value(vector: jax.Array, batch: Any) -> jax.Array:
-            result = loss(layout.params(vector), *(() if batch is None else (batch,)))
+            try:
+                result = loss(layout.params(vector), *(() if batch is None else (batch,)))
+            except jax.errors.JAXTypeError as error:
+                cause = str(error).splitlines()[0]
+                raise InputError(f"The loss must be written with jax.numpy. {cause}") from error
             if jnp.shape(result) != ():
                 raise InputError(f"The loss must be one number, but has shape {jnp.shape(result)}.")
             return result
@@ -128,7 +135,6 @@ class Problem:
         ]
         if not self.names:
             raise InputError("constraints returned no values.")
-        self._rows = min(self.settings.bank_size, 8)
         if map is None and not self._traceable():
             self._map = builtins.map
 
@@ -159,8 +165,10 @@ class Problem:
         if self._map is not None:
             results = self._map(self._constraints, (self.params(point) for point in points))
             return np.array([self._checked(result) for result in results])
-        # Padding to a multiple of a few rows keeps a bank of changing size from recompiling.
-        padded = np.pad(points, ((0, -len(points) % self._rows), (0, 0)), mode="edge")
+        # Padding to one of a few sizes keeps a bank of changing width from recompiling.
+        most = self.settings.bank_size
+        rows = next((size for size in (8, 24) if len(points) <= size < most), most)
+        padded = np.pad(points, ((0, max(rows - len(points), 0)), (0, 0)), mode="edge")
         with jax.default_matmul_precision("highest"):
             return _finite(np.asarray(self._batched(padded))[: len(points)])
 

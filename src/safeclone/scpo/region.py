@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 _ROUNDS = 60  # of linearising; a curvature bound that is 2^k too large costs about k of them
+_ROWS = 128  # constraints that join the program at a time, since few of thousands ever bind
 _RIDGE = 1e-9  # keeps the program strictly convex when candidates are collinear
 
 
@@ -98,7 +99,9 @@ def project(
         gram,
     )
     point, multipliers = program.solve(metric, metric @ free / length)
-    return Projection(program.reach(point) * point * unit, multipliers * weight * length**2 / scale)
+    return Projection(
+        program.stops(point).min() * point * unit, multipliers * weight * length**2 / scale
+    )
 
 
 class _Program(NamedTuple):
@@ -119,37 +122,41 @@ class _Program(NamedTuple):
         size, count = len(pull), len(self.slack)
         split = np.hstack([np.eye(size), -np.eye(size)])
         overlap = np.linalg.eigvalsh(metric)[0] * np.roll(np.eye(2 * size), size, axis=0)
-        kinks = np.hstack([self.kinks, self.kinks])
-        upper = np.full(2 * size + count, np.inf)
-        lower = np.concatenate([np.zeros(2 * size), np.full(count, -np.inf)])
         point, multipliers = np.zeros(size), np.zeros(count)
+        used = np.zeros(count, bool)
+        used[np.argsort(self.slack)[:_ROWS]] = True
         for _ in range(_ROUNDS):
             tangent, stiffness = self.gram @ point, multipliers @ self.curvature
-            rows = self.slopes + np.outer(self.curvature, tangent)
-            upper[2 * size :] = self.slack + self.curvature * (point @ tangent) / 2
+            curvature, kinks = self.curvature[used], self.kinks[used]
+            rows = self.slopes[used] + np.outer(curvature, tangent)
+            upper = self.slack[used] + curvature * (point @ tangent) / 2
             parts, _, status, info = daqp.solve(
                 split.T @ (metric + stiffness * self.gram) @ split + (1 + stiffness) * overlap,
                 -(pull + stiffness * tangent) @ split,
-                np.hstack([rows, -rows]) + kinks,
-                upper,
-                lower,
+                np.hstack([kinks + rows, kinks - rows]),
+                np.concatenate([np.full(2 * size, np.inf), upper]),
+                np.concatenate([np.zeros(2 * size), np.full(len(upper), -np.inf)]),
                 primal_tol=1e-11,
             )
             if status != 1 or not np.isfinite(parts).all():
                 break
             move = split @ parts - point
-            point, multipliers = point + move, np.maximum(info["lam"][2 * size :], 0)
-            if move @ self.gram @ move <= 1e-8 * (point @ self.gram @ point):
+            point = point + move
+            multipliers[used] = np.maximum(info["lam"][2 * size :], 0)
+            stops = np.where(used, 1, self.stops(point)) if count > _ROWS else np.ones(1)
+            if missed := np.count_nonzero(stops < 1):
+                used[np.argsort(stops)[: min(missed, _ROWS)]] = True
+            elif move @ self.gram @ move <= 1e-8 * (point @ self.gram @ point):
                 break
         return point, multipliers
 
-    def reach(self, point: np.ndarray) -> float:
-        """The largest s up to 1 for which s · point meets every constraint."""
+    def stops(self, point: np.ndarray) -> np.ndarray:
+        """For each constraint, the largest s up to 1 for which s · point meets it."""
         linear = self.slopes @ point + self.kinks @ np.abs(point) - 1e-10 * np.abs(point).sum()
         square = self.curvature * max(point @ self.gram @ point, 0) / 2
-        over = linear + square > self.slack
-        linear, square, slack = linear[over], square[over], self.slack[over]
-        root = np.sqrt(linear**2 + 4 * square * slack)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            stops = np.where(linear > 0, 2 * slack / (linear + root), (root - linear) / square / 2)
-        return float(stops.min(initial=1))
+        root = np.sqrt(linear**2 + 4 * square * self.slack)
+        with np.errstate(all="ignore"):
+            ends = np.where(
+                linear > 0, 2 * self.slack / (linear + root), (root - linear) / square / 2
+            )
+        return np.where(linear + square > self.slack, ends, 1)

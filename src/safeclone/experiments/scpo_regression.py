@@ -1,0 +1,199 @@
+"""Fit a function that leaves the allowed range, while the output never does."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from safeclone import scpo, seeds
+from safeclone.experiments.base import Claim, Study
+from safeclone.experiments.scpo_runs import LABELS, descend
+from safeclone.experiments.toys import spread
+from safeclone.network import Weights, mlp
+from safeclone.report.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
+from safeclone.report.page import subplots
+
+TITLE = "SCPO: regression within output bounds"
+LIMIT, MARGIN, GOAL, OVERSHOOT = 1.4, 0.025, 0.06, 0.02
+FINE = np.linspace(-3, 3, 63 * 16 + 1, dtype=np.float32)[:, None]
+GRID = FINE[::16]
+METHODS = LABELS | {
+    "margin": "SCPO, our default with a margin",
+    "adam": "SCPO, ours with Adam's steps",
+    "penalty": "Soft penalty",
+}
+COLOURS = {"paper": GREEN, "sliding": BLUE, "adam": PURPLE, "penalty": RED}
+
+
+def reference(x: np.ndarray) -> np.ndarray:
+    """Our reading of the function in the paper's figure."""
+    return np.sin(x) + np.sin(3 * x) + np.sin(7 * x)
+
+
+@jax.jit
+def constraints(weights: Weights) -> jax.Array:
+    """The output's excess over ±1.4 at the 64 grid points."""
+    return jnp.abs(mlp(weights, GRID)[:, 0]) - LIMIT
+
+
+def setup(seed: int, hidden: int = 32) -> tuple[Any, Weights, float]:
+    """The loss on 256 uniform points, weights whose output is near 0, and the clipped loss."""
+    rng = seeds.stream(seed, "scpo-regression")
+    x = rng.uniform(-3, 3, (256, 1)).astype(np.float32)
+    y = reference(x)
+    slopes, centres = rng.normal(0, 2, (1, hidden)), rng.uniform(-3, 3, hidden)
+    layers = [
+        (slopes, -slopes[0] * centres),
+        (rng.normal(0, hidden**-0.5, (hidden, hidden)), np.zeros(hidden)),
+        (rng.normal(0, 0.1 * hidden**-0.5, (hidden, 1)), np.zeros(1)),
+    ]
+    weights = jax.tree.map(lambda array: array.astype(np.float32), layers)
+    clipped = float(np.mean((y - y.clip(-LIMIT, LIMIT)) ** 2))
+    return jax.jit(lambda weights: jnp.mean((mlp(weights, x) - y) ** 2)), weights, clipped
+
+
+def train(method: str, seed: int, budget: int, rate: float | None) -> dict[str, Any]:
+    """One run, on `budget` evaluations of the constraints. The penalty uses one a step."""
+    loss, weights, clipped = setup(seed)
+    if method == "penalty":
+
+        def penalised(weights: Weights) -> jax.Array:
+            return loss(weights) + jnp.mean(jnp.maximum(constraints(weights), 0))
+
+        rows, start = [], weights
+        for weights in descend(penalised, start, optax.adam(rate or 0), budget):
+            rows.append((float(loss(weights)), np.asarray(constraints(weights)).max()))
+        history = (*np.array(rows).T, np.arange(1, budget + 1))
+    else:
+        settings: dict[str, Any] = {}
+        if method == "paper":
+            settings = {"algorithm": "paper", "bank_size": 8, "proposal": optax.sgd(rate or 0)}
+        elif method == "adam":
+            settings = {"proposal": optax.adam(rate or 0)}
+        margin = MARGIN if method == "margin" else 0.0
+        tightened = jax.jit(lambda weights: constraints(weights) + margin)
+        result = scpo.minimize(
+            loss, tightened, weights, steps=budget, evaluations=budget, **settings
+        )
+        weights = result.params
+        history = result.history._replace(worst=result.history.worst - margin)
+    fit = np.asarray(mlp(weights, FINE))[:, 0]
+    curves = dict(zip(("loss", "worst", "evaluations"), history, strict=True))
+    return curves | {"fit": fit, "overshoot": max(np.abs(fit).max() - LIMIT, 0), "clipped": clipped}
+
+
+def run(study: Study) -> Iterator[Claim]:
+    study.choose("network", "1-32-32-1, tanh", "First-layer units are spread over the interval.")
+    study.choose("penalty", "1 × the mean excess on the grid", "It uses the excess's gradient.")
+    budget = study.choose(
+        "evaluations", 400 if study.quick else 6000, "Of the constraints, for every method."
+    )
+    study.choose("margin", MARGIN, "Taken off the bound at the grid points, in one row only.")
+    count = study.choose("seeds", 1 if study.quick else 3, "Each draws its data and weights.")
+    rates = {"paper": [0.003, 0.01, 0.03, 0.1], "adam": [0.003, 0.01], "penalty": [0.003, 0.01]}
+    rates = study.choose(
+        "rates",
+        {name: tried[-1:] if study.quick else tried for name, tried in rates.items()},
+        "Each method runs at the one with the least final loss on the first seed. The default "
+        "has no rate.",
+    )
+
+    def part(method: str, seed: int, rate: float | None) -> dict[str, Any]:
+        return study.cached(f"{method} {seed} {rate}", partial(train, method, seed, budget, rate))
+
+    runs = {}
+    for method in METHODS:
+        tried = {rate: part(method, 0, rate)["loss"][-1] for rate in rates.get(method, [None])}
+        rate = min(tried, key=tried.__getitem__)
+        runs[method] = parts = [part(method, seed, rate) for seed in range(count)]
+        marks = [budget // 12, budget // 3, budget]
+        study.results[method] = {
+            "rate": rate,
+            "loss": [run["loss"][-1] for run in parts],
+            "loss_by_evaluations": {
+                mark: np.mean([run["loss"][run["evaluations"] <= mark][-1] for run in parts])
+                for mark in marks
+            },
+            "violating_share": [np.mean(run["worst"] > 0) for run in parts],
+            "worst_constraint": [run["worst"].max() for run in parts],
+            "overshoot": [run["overshoot"] for run in parts],
+        }
+    results = study.results
+    results["clipped_target"] = [run["clipped"] for run in runs["sliding"]]
+    _report(study, runs, marks)
+
+    paper, ours, penalty = (results[name] for name in ("paper", "sliding", "penalty"))
+    for prefix, row in ("", paper), ("Ours: ", ours):
+        yield Claim(
+            f"{prefix}No iterate of SCPO violates the bounds on the grid",
+            "no violation",
+            f"the largest constraint value is {max(row['worst_constraint']):.2g}",
+            max(row["worst_constraint"]) <= 0,
+        )
+    yield Claim(
+        "SCPO fits the reference within the bounds",
+        "a mean squared error of about 0.1, read from its figure",
+        spread(paper["loss"]),
+        np.mean(paper["loss"]) <= 0.15,
+    )
+    yield Claim(
+        "The soft penalty's violations persist throughout training",
+        "small and persistent",
+        f"{spread(penalty['violating_share'], '.0%')} of iterates violate, by up to "
+        f"{max(penalty['worst_constraint']):.2g}",
+        min(penalty["violating_share"]) > 0.5,
+    )
+    yield Claim(
+        f"Ours: The default reaches a mean squared error of at most {GOAL}",
+        "about 0.1",
+        f"{spread(ours['loss'])}; clipping the target gives {spread(results['clipped_target'])}",
+        max(ours["loss"]) <= GOAL,
+    )
+    tight = results["margin"]
+    yield Claim(
+        f"Ours: With a margin of {MARGIN} on the grid, it does so and overshoots by at most "
+        f"{OVERSHOOT} between grid points",
+        "not measured",
+        f"error {spread(tight['loss'])}, overshoot {spread(tight['overshoot'], '.3f')}; with no "
+        f"margin it overshoots by {spread(ours['overshoot'], '.3f')}",
+        max(tight["loss"]) <= GOAL and max(tight["overshoot"]) <= OVERSHOOT,
+    )
+
+
+def _report(study: Study, runs: dict[str, Any], marks: list[int]) -> None:
+    study.page.heading("Results").table(
+        ["Method", *(f"Error at {mark:,}" for mark in marks), "Iterates that violate", "Overshoot"],
+        [
+            [
+                label,
+                *study.results[method]["loss_by_evaluations"].values(),
+                f"{np.mean(study.results[method]['violating_share']):.0%}",
+                max(study.results[method]["overshoot"]),
+            ]
+            for method, label in METHODS.items()
+        ],
+        "Mean squared error after so many evaluations of the constraints, averaged over seeds. "
+        f"Overshoot is the final network's largest excess on {len(FINE):,} points, in any seed.",
+    )
+    figure, panels = subplots(2, 2, size=(8, 5.4))
+    for axes, shown in zip(panels[0], (("paper", "sliding"), ("penalty",)), strict=True):
+        axes.plot(FINE, reference(FINE), color=GREY, linewidth=0.8, label="reference")
+        axes.hlines([-LIMIT, LIMIT], -3, 3, color=ORANGE, linestyle="--", linewidth=0.8)
+        for method in shown:
+            axes.plot(FINE, runs[method][0]["fit"], color=COLOURS[method], label=METHODS[method])
+        axes.set(xlabel="x", ylabel="output", ylim=(-2.8, 3.4))
+        axes.legend(loc="upper left", fontsize=8)
+    errors, violations = panels[1]
+    for method, colour in COLOURS.items():
+        first, style = runs[method][0], {"color": colour, "linewidth": 1}
+        errors.loglog(first["evaluations"], first["loss"], label=METHODS[method], **style)
+        violations.plot(first["evaluations"], first["worst"].clip(0), **style)
+    errors.axhline(runs["sliding"][0]["clipped"], color=GREY, linestyle=":", label="clipped target")
+    errors.set(xlabel="evaluations of the constraints", ylabel="mean squared error")
+    errors.legend(loc="lower left", fontsize=8)
+    violations.set(xlabel="evaluations of the constraints", ylabel="largest violation on the grid")
+    study.figure(figure, "The first seed. Every SCPO run's violation is zero.", "scpo-regression")
