@@ -77,6 +77,7 @@ class Task:
         draw: draws the scene (a track, a goal) on Matplotlib axes, for the episodes given, and
             returns their paths in those axes as an array `(episodes, steps + 1, 2)`.
         converters: functions to export with the policy, by name.
+        notes: what a reader of the report should know, such as repairs to an input file.
     """
 
     system: System
@@ -93,3 +94,4 @@ class Task:
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     draw: Callable[["Axes", Trajectories], np.ndarray] | None = None
     converters: Mapping[str, Converter] = field(default_factory=dict)
+    notes: Sequence[str] = ()

@@ -20,7 +20,9 @@ from safeclone.task import Task
 
 HIDDEN = (32, 32)
 BATCH = 64
-RATE = 1e-2
+STEPS = 1500
+RATE = 2e-3
+"""Five times this loses unstable systems, such as a cart and pole, for most seeds."""
 ROOM = 4.0
 """The backup gains little from margins beyond this, in units of `System.limit_change`."""
 
@@ -39,14 +41,15 @@ def scenarios(system: System, robust: bool = True) -> list[Params]:
     return found
 
 
-def excess(task: Task, states: Float[Array, "steps n"]) -> Float[Array, " values"]:
-    """Every limit along a rollout, and the terminal constraints, in units of margin."""
-    system = task.system
-    values = (jax.vmap(system.limits)(states) / system.limit_change[None]).ravel()
-    if task.terminal is None:
-        return values
-    final = [jnp.ravel(value) for value in jax.tree.leaves(task.terminal(states[-1]))]
-    return jnp.concatenate([values, *final])
+def excess_of(task: Task) -> Callable[[Float[Array, "steps n"]], Float[Array, " values"]]:
+    """A function of a rollout: every limit along it in units of margin, then the terminal ones."""
+    limits, unit = task.system.limits, task.system.limit_change[None]
+
+    def excess(states: Array) -> Array:
+        final = jax.tree.leaves(task.terminal(states[-1])) if task.terminal else []
+        return jnp.concatenate([(jax.vmap(limits)(states) / unit).ravel(), *map(jnp.ravel, final)])
+
+    return excess
 
 
 def as_backup(task: Task, weights: Weights) -> Backup:
@@ -84,13 +87,14 @@ def learn_weights(
 
 @lru_cache(maxsize=8)
 def _learner(task: Task, preference: Preference | None) -> Callable[..., Weights]:
+    excess = excess_of(task)
     optimizer = optax.chain(
         optax.zero_nans(), optax.clip(1e6), optax.clip_by_global_norm(1.0), optax.scale_by_adam()
     )
 
     def loss(weights: Weights, start: State, params: Params, data: Any) -> Array:
         states, _ = predict(task.system, as_backup(task, weights), start, task.horizon, params)
-        values = excess(task, states)
+        values = excess(states)
         worst = jax.nn.logsumexp(2 * values) / 2
         # The logarithm keeps starts that nothing can save from drowning out the others.
         danger = jnp.log1p(jax.nn.softplus(worst + 1)) + 0.3 * jnp.mean(
@@ -115,6 +119,6 @@ def _learner(task: Task, preference: Preference | None) -> Callable[..., Weights
     return learn
 
 
-def learn_backup(task: Task, seed: int = 0, steps: int = 1000) -> Backup:
+def learn_backup(task: Task, seed: int = 0, steps: int = STEPS) -> Backup:
     """A backup for `task`. The filter checks it by simulation, so a poor one is only cautious."""
     return as_backup(task, learn_weights(task, seed, steps))

@@ -13,7 +13,7 @@ from safeclone import seeds
 from safeclone.batching import batched, in_chunks
 from safeclone.errors import InputError
 from safeclone.rollout import predict
-from safeclone.safety.backup import Backup, excess, scenarios
+from safeclone.safety.backup import Backup, excess_of, scenarios
 from safeclone.safety.sets import (
     SafeSets,
     SampledSet,
@@ -29,6 +29,8 @@ STAGES = 3
 """Candidates are tried in this many groups: one over the whole range, the rest at the boundary."""
 TOLERANCE = 0.1
 """Where the full margin is out of reach, actions this close to the best one count as safe."""
+CORNER_SHARE = 0.2
+"""The share of the margin that is asked for in the corners of the uncertainty, which are rare."""
 SLACK_RANGE = 3.0
 """Slacks are cut off here before interpolation, since a crash's depth says little."""
 
@@ -41,7 +43,7 @@ class Status(IntEnum):
     CORRECTED = 1
     """It was replaced by the nearest candidate that is safe in simulation."""
     INFEASIBLE = 2
-    """No candidate is safe, and the least bad is returned. Try a longer horizon or a better backup."""
+    """No candidate is safe, and the least bad is returned. A better backup may help."""
     NOT_FINITE = 3
     """The state is not finite, and neither is the action returned."""
 
@@ -82,7 +84,7 @@ class PredictiveFilter(SafeSets):
         return np.stack(columns, axis=1)
 
     def slack(self, states: States, actions: Units) -> np.ndarray:
-        return self.margins(states, actions).min(axis=1) - self.margin
+        return self._worst(self.margins(states, actions)) - self.margin
 
     def recoverable(self, states: States, margin: float = 0.0) -> np.ndarray:
         actions = self._backup_actions(self.backup, states)
@@ -158,16 +160,21 @@ class PredictiveFilter(SafeSets):
             tips = np.where(same_side, stage * rays + np.arange(rays)[None], tips)
         return points, self._slacks(margins, floor=0)
 
+    def _worst(self, margins: np.ndarray) -> np.ndarray:
+        """The least margin over the scenarios, of which the corners need only `CORNER_SHARE`."""
+        corners = margins[..., 1:].min(axis=-1, initial=np.inf)
+        return np.minimum(margins[..., 0], corners + (1 - CORNER_SHARE) * self.margin)
+
     def _slacks(self, margins: np.ndarray, floor: float) -> np.ndarray:
         """Margins less the level asked for. If no action suits every scenario, nominal ones."""
-        worst = margins.min(axis=2)
+        worst = self._worst(margins)
         margins = np.where(worst.max(axis=1, keepdims=True) >= 0, worst, margins[:, :, 0])
         return margins - np.clip(margins.max(axis=1, keepdims=True) - TOLERANCE, floor, self.margin)
 
 
 @lru_cache(maxsize=8)
 def _kernels(task: Task) -> tuple[Callable[..., np.ndarray], Callable[..., np.ndarray]]:
-    system = task.system
+    system, excess = task.system, excess_of(task)
 
     def margin(backup: Backup, params: Params, state: State, unit: Action) -> Array:
         def act(state: State) -> Action:
@@ -175,7 +182,7 @@ def _kernels(task: Task) -> tuple[Callable[..., np.ndarray], Callable[..., np.nd
 
         states, _ = predict(system, act, state, task.horizon, params, system.from_unit(unit))
         # A NaN can get lost in a maximum, so it is looked for first.
-        values = excess(task, states)
+        values = excess(states)
         finite = jnp.isfinite(states).all() & ~jnp.isnan(values).any()
         return jnp.where(finite, -values.max(), -jnp.inf)
 

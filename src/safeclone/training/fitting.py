@@ -1,5 +1,6 @@
 """Gradient steps on the stored labels and safety states."""
 
+import os
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,7 @@ from safeclone.safety.sets import Projection
 from safeclone.training.settings import Settings
 from safeclone.training.state import Buffer, take
 
+REACH = float(os.environ.get("REACH", 0.1))
 BURST = 256
 """Iterations between two looks at which safety states need correcting."""
 HUBER = 0.1
@@ -39,7 +41,9 @@ def problem_for(projection: Projection | None) -> Problem:
         # It is the clipped action that is applied, so that is the one that must be safe.
         applied = outputs.clip(-1, 1)
         targets = applied if projection is None else projection(rows[1], applied)
-        return jnp.where(targets == applied, outputs, targets)
+        gap = jnp.where(targets == applied, 0, targets - outputs)
+        size = jnp.linalg.norm(gap, axis=1, keepdims=True)
+        return jnp.where(gap == 0, outputs, outputs + gap * jnp.minimum(1, REACH / size))
 
     return Problem(imitation_loss, lambda weights, rows: mlp(weights, rows[0]), project)
 
@@ -101,7 +105,8 @@ def fit(
         safety = picks
         if dense:
             safety = rng.integers(max(int(guarded.size), 1), size=picks.shape, dtype=np.int32)
-            unsafe = np.flatnonzero(corrections(method.problem, state.params, guarded.filled))
+            distances = corrections(method.problem, state.params, guarded.filled)
+            unsafe = np.flatnonzero(distances)
             if len(unsafe):
                 half = safety[:, ::2]
                 half[:] = rng.choice(unsafe, half.shape)

@@ -62,7 +62,7 @@ class Settings(BaseModel):
     backup_steps: int = Field(1500, ge=1)
     validation_episodes: int = Field(1024, ge=1, le=100_000)
 
-    safety_weight: float = Field(1.0, ge=0)
+    safety_weight: float = Field(0.5, ge=0)
     safety_growth: float = Field(0.2, ge=0, le=100)
     safety_steps: int = Field(0, ge=0, le=1000)
     refresh: bool = True

@@ -56,7 +56,7 @@ def summarise(trainer: "Trainer", state: TrainState) -> dict[str, Any]:
 
 
 def _notes(trainer: "Trainer") -> list[str]:
-    task, notes = trainer.task, []
+    task, notes = trainer.task, list(trainer.task.notes)
     if trainer.recovered and not (task.terminal or task.project):
         notes.append(
             f"The task has no terminal constraint, so a safe action is one from which the backup "

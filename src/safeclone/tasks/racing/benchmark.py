@@ -12,10 +12,10 @@ from safeclone.batching import batched
 from safeclone.errors import InputError
 from safeclone.experts import MPC
 from safeclone.rollout import Disturbance, Trajectories
-from safeclone.system import Action, State, System
+from safeclone.system import State, System
 from safeclone.tables import read_table
 from safeclone.task import Bank, Metric, Task
-from safeclone.tasks.racing import pose, preview
+from safeclone.tasks.racing import mpcc, pose, preview
 from safeclone.tasks.racing.car import DT, GRAVITY, Car
 from safeclone.tasks.racing.track import Track, l_shaped
 from safeclone.tasks.racing.track_drawing import draw_track
@@ -38,9 +38,10 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         )
     # The benchmark's figures, for other cars and tracks, in proportion to their speed and size.
     fast, wide = car.speed_limit / 4, room / 0.55
-    braking = car.speed_limit / car.max_brake / DT
+    reach = car.speed_limit * (1.25 if is_benchmark else 2.0)
     speeds = preview.speed_profile(track, car)
     safe_speed = preview.look_ahead(track, speeds, np.zeros(1), max(512, len(speeds)))
+    fastest_start = min(2.5 * fast**0.5, 0.85 * speeds.min())
     servo = [0.0] if car.steer_lag else []
 
     def constraints(state: State) -> dict[str, Array]:
@@ -53,9 +54,16 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
             "facing forward": jnp.abs(e_psi) - np.pi / 2,
         }
 
+    def too_fast(state: State) -> Array:
+        """In steps of full braking."""
+        return (state[0] - safe_speed(state[3])[0]) / (car.max_brake * DT)
+
+    def speeding(state: State) -> dict[str, Array]:
+        return {"speed limit": state[0] - (car.speed_limit + car.max_accel * DT / 2)}
+
     def starts(key: PRNGKeyArray) -> State:
         low = jnp.array([0.5, 0, 0, 0, -0.3 * wide, -0.2, *servo])
-        high = jnp.array([2.5 * fast**0.5, 0, 0, track.length, 0.3 * wide, 0.2, *servo])
+        high = jnp.array([fastest_start, 0, 0, track.length, 0.3 * wide, 0.2, *servo])
         return jax.random.uniform(key, low.shape, minval=low, maxval=high)
 
     def operating_range(key: PRNGKeyArray) -> State:
@@ -69,7 +77,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         return jnp.stack([
             vx,
             0.1 * jnp.maximum(vx, 4.0) * signed[1] * 5 / max(car.tyre_stiffness, 5),
-            track.frame(s)[3] * vx / 2 + 0.9 * spin * signed[2],
+            track.frame(s)[3] * vx / 2 + 0.8 * spin * signed[2],
             s,
             unit[4] * (left + right) - right,
             0.4 * signed[5] * jnp.minimum(1, 4 * wide**0.5 / vx),
@@ -80,7 +88,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         step=car.plant(track),
         model=car.model(track),
         constraints=constraints,
-        preferences=lambda state: {"speed limit": state[0] - 1.025 * car.speed_limit},
+        preferences=speeding if car.drive == "accel" else None,
         action_limits=car.action_limits,
         starts=starts,
         operating_range=operating_range,
@@ -88,23 +96,11 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         actions=car.actions,
         params={"grip": 1.0},
         uncertainty={"grip": (SLIPPERY, 1.0)},
-        features=preview.features(track, car, reach=1.25 * car.speed_limit * braking * DT / 2),
+        features=preview.features(track, reach, None if is_benchmark else speeds),
         dt=DT,
     )
 
-    def cost(state: State, action: Action) -> Array:
-        """Contouring: the distance from the centre line, the effort, and the tyres' slip."""
-        vx, vy, yaw_rate, _, e_y, _ = state[:6]
-        inverse = 1 / jnp.maximum(vx, 1.0)
-        front = action[1] - (vy + car.front * yaw_rate) * inverse
-        rear = (vy - car.rear * yaw_rate) * inverse
-        effort = 0.004 * action[0] ** 2 + 0.02 * action[1] ** 2
-        return effort + 2 * (front**2 + rear**2) + 0.01 * e_y**2
-
-    def terminal_cost(state: State) -> Array:
-        """Progress, and an end that is lined up with the track."""
-        return -state[3] + 0.3 * (state[4] ** 2 + state[5] ** 2)
-
+    cost, terminal_cost = mpcc.costs(car, wide, None if is_benchmark else too_fast)
     to_world = batched(lambda state: jnp.stack(track.to_world(*state[3:6])[:2]), chunk=4096)
 
     def draw(axes: "Axes", episodes: Trajectories) -> np.ndarray:
@@ -129,8 +125,9 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         expert=MPC(cost, terminal_cost),
         cost=cost,
         terminal_cost=terminal_cost,
-        steps=160,
-        horizon=12,
+        steps=160 if is_benchmark else int(2.7 * np.sum(track.lengths / speeds) / DT) + 100,
+        horizon=12 if is_benchmark else 20,
+        terminal=None if is_benchmark else lambda state: too_fast(state) / 2 - 1,
         banks=banks,
         metrics={
             "lap_time": Metric(lambda episodes: flying_lap(episodes, track.length), "s"),
@@ -140,6 +137,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         },
         draw=draw,
         converters=pose.converters(track, car.states),
+        notes=[f"Track repair: {repair}" for repair in track.repairs],
     )
 
 

@@ -33,7 +33,7 @@ class Car(BaseModel):
         tyre_stiffness, tyre_shape: Pacejka's B and C.
         half_width: taken off the track's width on each side.
         drive: the first action is an acceleration, or a speed that is tracked with time constant
-            `speed_lag`.
+            `speed_lag` by a motor that saturates smoothly.
         steer_lag: the servo's time constant. If positive, the wheel's angle is a state.
         substeps: of the plant's Runge-Kutta integration.
     """
@@ -72,6 +72,10 @@ class Car(BaseModel):
             return [0, -self.max_steer], [self.speed_limit, self.max_steer]
         return [-self.max_brake, -self.max_steer], [self.max_accel, self.max_steer]
 
+    def demand(self, command: Array, vx: Array) -> Array:
+        """The acceleration that the first action asks for."""
+        return (command - vx) / self.speed_lag if self.drive == "speed" else command
+
     def plant(self, track: Track) -> Callable[[State, Action, Params], State]:
         """The accurate `step`, on which results are measured."""
         return self._step(track, self.substeps, order=4, stability=2.7, projections=3)
@@ -105,7 +109,9 @@ class Car(BaseModel):
             vx, vy, yaw_rate, _, _, psi, elapsed = body
             accel, command, wheel = action
             if self.drive == "speed":
-                accel = jnp.clip((accel - vx) / self.speed_lag, -self.max_brake, self.max_accel)
+                accel = self.demand(accel, vx)
+                limit = jnp.where(accel > 0, self.max_accel, self.max_brake)
+                accel /= jnp.sqrt(1 + (accel / limit) ** 2)
             steer = self._wheel_angle(wheel, command, elapsed)
             inverse = 1 / jnp.maximum(jnp.abs(vx), slowest)
             front_slip = steer * vx * inverse - arctan((vy + self.front * yaw_rate) * inverse)

@@ -11,13 +11,14 @@ from safeclone.tasks.racing.car import GRAVITY, Car
 from safeclone.tasks.racing.track import Track
 
 POINTS = 12
+GRIP_USED, BRAKE_USED = 1.0, 0.8
 
 
 def speed_profile(track: Track, car: Car) -> np.ndarray:
     """At the start of each arc, the speed from which the car can brake for every bend ahead."""
-    cornering = car.friction * GRAVITY / np.maximum(np.abs(track.curvatures), 1e-9)
+    cornering = GRIP_USED * car.friction * GRAVITY / np.maximum(np.abs(track.curvatures), 1e-9)
     squared = np.tile(np.minimum(cornering, car.speed_limit**2), 2)
-    braked = 2 * car.max_brake * np.cumsum([0, *np.tile(track.lengths, 2)[:-1]])
+    braked = 2 * BRAKE_USED * car.max_brake * np.cumsum([0, *np.tile(track.lengths, 2)[:-1]])
     reachable = np.minimum.accumulate((squared + braked)[::-1])[::-1] - braked
     return np.sqrt(reachable[: len(track.lengths)])
 
@@ -48,10 +49,11 @@ def look_ahead(
     return look
 
 
-def features(track: Track, car: Car, reach: float) -> Callable[[State], Array]:
+def features(track: Track, reach: float, speeds: np.ndarray | None) -> Callable[[State], Array]:
     """The network's input. It has no `s`, so the policy needs no memory of the lap.
 
     Curvature is previewed as the turn of the centre line up to points as far as `reach` ahead.
+    Widths that vary are previewed too, and so is a profile of `speeds`, if given.
     """
     cells = max(512, len(track.lengths))
     cell = track.length / cells
@@ -59,17 +61,17 @@ def features(track: Track, car: Car, reach: float) -> Callable[[State], Array]:
     distances = reach * spread**2 * 0.75 + np.maximum(reach * spread * 0.25, cell * spread * POINTS)
     heading = track.knots[:, 3]
     headings = look_ahead(track, heading[:-1], distances, cells, heading[-1] - heading[0])
-    widths = [
+    others = [
         look_ahead(track, side, distances[::4], cells)
-        for side in (track.left, track.right)
-        if np.ptp(side) > 0
+        for side in (track.left, track.right, speeds)
+        if side is not None and np.ptp(side) > 0
     ]
 
     def observe(state: State) -> Array:
         s = state[3]
         ahead = headings(s)
         return jnp.concatenate(
-            [state[:3], state[4:], ahead[1:] - ahead[:-1], *(w(s) for w in widths)]
+            [state[:3], state[4:], ahead[1:] - ahead[:-1], *(w(s) for w in others)]
         )
 
     return observe
