@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from evaluation import cart
-from evaluation.cart import TASK, brake, gentle
+from evaluation.cart import TASK, brake, coast, gentle
 
 from safeclone.evaluation import evaluate, stress
 from safeclone.evaluation.tolerance import MAX_PARAMETERS
@@ -19,12 +19,19 @@ def test_limits_match_the_stopping_distance():
 
 def test_each_trial_is_what_evaluate_counts():
     result = stress(TASK, brake, episodes=200, steps=60)
-    assert (result.baseline, result.threshold) == (0, 2)
+    assert (result.baseline, result.threshold) == (0, 1)
     delay = next(each for each in result.tolerances if each.kind == "delay")
     assert delay.holds.violating < result.threshold <= delay.breaks.violating
     for trial in (delay.holds, delay.breaks):
         bank = Bank(steps=60, episodes=200, disturbance=Disturbance(delay=int(trial.level)))
         assert evaluate(TASK, brake, bank).violating == trial.violating
+
+
+def test_violations_that_were_there_already_do_not_break_a_policy():
+    result = stress(TASK, coast, episodes=200)
+    assert 0 < result.baseline < result.threshold <= result.baseline + 1 + 2 * result.baseline**0.5
+    gains = [each for each in result.tolerances if each.parameter == "gain"]
+    assert [(each.holds.violating, each.breaks) for each in gains] == [(result.baseline, None)] * 2
 
 
 def test_a_policy_that_always_fails_is_given_no_tolerance():

@@ -52,6 +52,7 @@ def test_the_page_states_the_evidence(report, evidence):
         "Other banks show violations: fast (1 of 2).",
         f"first 10 nominal starts 0 of 10 26% {evidence.expert.expert.measures['final_offset']}",
         f"could have recovered from {evidence.search.policy_failures} of those",
+        f"the policy fails from {evidence.search.violating} of 256 starts",
         "the policy failed the backup could not recover either",
         "With no terminal constraint",
         "The budget ended.",

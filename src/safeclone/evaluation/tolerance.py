@@ -56,8 +56,9 @@ class Stress(Record):
 
     Attributes:
         baseline: episodes that violate with no disturbance.
-        threshold: a level breaks the controller if at least so many violate: the baseline plus
-            1% of the episodes. If that is more than all of them, nothing is tried.
+        threshold: a level breaks the controller if at least so many violate: more than the
+            baseline plus twice its square root, which allows for chance. So it is 1 for a safe
+            controller. If it is more than all of the episodes, nothing is tried.
         untested: parameters that are zero, or beyond the first `MAX_PARAMETERS`.
     """
 
@@ -83,7 +84,7 @@ def stress(
         return sum(int(block.violating.sum()) for block in blocks)
 
     baseline = violating(NOMINAL)
-    threshold = baseline + math.ceil(len(starts) / 100)
+    threshold = baseline + 1 + math.isqrt(4 * baseline)
     uncertain_first = sorted(system.params, key=lambda name: name not in system.uncertainty)
     parameters = [name for name in uncertain_first if system.params[name] != 0][:MAX_PARAMETERS]
     kinds: list[tuple[Kind, str]] = [("action noise", ""), ("sensor noise", ""), ("delay", "")]

@@ -40,7 +40,7 @@ def overview(task: Task, typical: Trajectories, worst: Trajectories) -> Figure:
     for axes, paths in zip(panels, _paths(task, panels, episodes), strict=True):
         whole = [path[_thinned(end, _MAX_POINTS)] for path, end in zip(paths, ends, strict=True)]
         failed = [whole[index] for index in np.flatnonzero(violating)]
-        _lines(axes, [whole[index] for index in np.flatnonzero(~violating)], BLUE, 0.3, 0.6)
+        _lines(axes, [whole[index] for index in np.flatnonzero(~violating)], BLUE, 0.45, 0.6)
         near = [paths[i, max(at - _AROUND, 0) : at + _AROUND + 1] for i, at in misses.items()]
         _lines(axes, near, ORANGE, 0.9, 1.1)
         _lines(axes, failed, RED, 0.7, 0.9)
@@ -49,6 +49,8 @@ def overview(task: Task, typical: Trajectories, worst: Trajectories) -> Figure:
         axes.plot(*np.reshape(dots, (-1, 2)).T, "o", color=ORANGE, markersize=3.5, zorder=4)
         axes.plot(*np.reshape(crosses, (-1, 2)).T, "x", color=RED, markeredgewidth=1.6, zorder=5)
         axes.autoscale_view()
+    if (aspect := panels[0].get_aspect()) != "auto":  # A wide scene would float in blank space.
+        figure.set_figheight(np.clip(0.6 + 3.8 * aspect * panels[0].get_data_ratio(), 1.6, 3.5))
     return figure
 
 

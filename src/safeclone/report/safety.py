@@ -138,8 +138,8 @@ def _stress(page: Page, evidence: Evidence) -> None:
     stress = evidence.stress
     page.heading("What breaks it").text(
         f"One disturbance at a time, from {counted(stress.episodes, 'nominal start')} for "
-        f"{counted(stress.steps, 'step')}. Undisturbed, {stress.baseline:,} of them violate. A "
-        f"level breaks the policy if at least {stress.threshold:,} do."
+        f"{counted(stress.steps, 'step')}. Undisturbed, {stress.baseline:,} of them violate, so a "
+        f"level breaks the policy if it gives {counted(stress.threshold, 'violation')} or more."
     )
     if not stress.tolerances:
         page.text("The policy already fails undisturbed, so no disturbance was tried.", "bad")
@@ -148,7 +148,7 @@ def _stress(page: Page, evidence: Evidence) -> None:
     def cell(tolerance: Tolerance, trial: Trial | None, otherwise: Cell) -> Cell:
         if trial is None:
             return otherwise
-        return Cell(wording.level(tolerance, trial), detail=f"{trial.violating:,} violate")
+        return Cell(wording.level(tolerance, trial), detail=counted(trial.violating, "violation"))
 
     page.table(
         ["Disturbance", "Withstands", "Breaks at"],

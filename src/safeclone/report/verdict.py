@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from safeclone.evaluation.counterexamples import Search
 from safeclone.evaluation.evidence import Evidence
 from safeclone.evaluation.results import Evaluation, describe
 from safeclone.evaluation.statistics import percent_at_most
@@ -62,7 +63,7 @@ def headline(evidence: Evidence) -> tuple[str, str, Tone]:
         else "No other bank shows a violation.",
     ]
     if search.policy_failed:
-        sentences.append("The search found a start in the operating range where the policy fails.")
+        sentences.append(_failures(search))
     elif search.counterexamples:
         sentences.append(
             "The search found failures only where the backup could not recover either."
@@ -72,6 +73,15 @@ def headline(evidence: Evidence) -> tuple[str, str, Tone]:
         return f"The policy violates in {nominal.violating:,} of {episodes}", text, "bad"
     worrying = failing or search.policy_failed or not search.sampled
     return f"No violation in {episodes}", text, "warn" if worrying else "good"
+
+
+def _failures(search: Search) -> str:
+    own = search.policy_failures
+    if not (search.violating if own is None else own):
+        return "The search found a rare start in the operating range from which the policy fails."
+    starts = f"{search.violating:,} of {counted(search.sampled, 'start')}"
+    avoidable = "" if own is None else f", and the backup could have saved {own:,} of those"
+    return f"Across the whole operating range the policy fails from {starts}{avoidable}."
 
 
 def _cards(evidence: Evidence) -> dict[str, Cell]:
@@ -88,7 +98,7 @@ def _cards(evidence: Evidence) -> dict[str, Cell]:
             wording.measured(measure, evidence.nominal), detail=detail
         )
     limits = {each.kind: each for each in evidence.stress.tolerances}
-    if limits:
+    if limits and not evidence.stress.baseline:
         noise, delay = (wording.withstood(limits[kind]) for kind in ("action noise", "delay"))
         cards["Action noise withstood"] = Cell(noise, detail=f"delay: {delay}")
     return cards | {"Counterexample": wording.search_outcome(evidence.search)}
@@ -144,6 +154,8 @@ def _limits(task: Task, evidence: Evidence) -> Iterator[str]:
             f"The backup beyond its horizon of {counted(task.horizon, 'step')}. With no terminal "
             "constraint, a start that counts as recoverable may still be lost later."
         )
+    if evidence.search.policy_failures is not None and system.model is not system.step:
+        yield "The backup on the simulator. What it could have saved is judged on a simpler model."
     if evidence.expert is None:
         yield "How the policy performs against an expert: none was run."
     yield (

@@ -47,7 +47,7 @@ def search_outcome(search: Search) -> Cell:
     """Whether the search found a start that the policy is to blame for."""
     if search.policy_failed:
         own = search.violating if search.policy_failures is None else search.policy_failures
-        where = f"{own:,} of {counted(search.sampled, 'start')}" if own else "by refining"
+        where = f"{own:,} in {counted(search.sampled, 'start')}" if own else "by refining"
         return Cell("found", "bad", where)
     if search.counterexamples:
         return Cell("none found", "warn", "except where the backup fails too")
