@@ -1,5 +1,9 @@
 """One contract for every convex set, with Clarabel as the reference."""
 
+import os
+import subprocess
+import sys
+
 import clarabel
 import daqp
 import jax
@@ -176,6 +180,19 @@ def test_polytopes_under_vmap():
     points = np.random.default_rng(0).normal(size=(3, 5, 2))
     nearest = jax.vmap(lambda batch: project_polytope(batch, np.eye(2), 0.5, -0.5))(points)
     np.testing.assert_allclose(nearest, points.clip(-0.5, 0.5), atol=1e-6)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Needs a choice of cores.")
+def test_a_large_batch_does_not_deadlock_on_one_core():
+    program = """
+import os
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+import jax, numpy as np
+from safeclone.safety.convex import project_polytope
+nearest = jax.jit(project_polytope)(np.ones((4000, 20)), np.eye(20), np.zeros((4000, 20)))
+assert abs(np.asarray(nearest)).max() < 1e-6
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == 0
 
 
 def test_wrong_shapes_are_named():

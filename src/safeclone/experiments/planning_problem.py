@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -150,31 +149,25 @@ class Trained(NamedTuple):
     data: Plans
 
 
-@dataclass
-class Judge:
-    """Scores networks against v*, and in closed loop from `unseen` starts."""
+@cache
+def _task() -> Task:
+    system = System(
+        step=lambda state, action: _A @ state + _B * action,
+        constraints=lambda state: abs(state) - STATE_LIMITS,
+        action_limits=(-INPUT_LIMIT, INPUT_LIMIT),
+        starts=(-STATE_LIMITS, STATE_LIMITS),
+        dt=DT,
+    )
+    return Task(system, steps=EPISODE_STEPS)
 
-    unseen: Sample
 
-    @cached_property
-    def task(self) -> Task:
-        system = System(
-            step=lambda state, action: _A @ state + _B * action,
-            constraints=lambda state: abs(state) - STATE_LIMITS,
-            action_limits=(-INPUT_LIMIT, INPUT_LIMIT),
-            starts=(-STATE_LIMITS, STATE_LIMITS),
-            dt=DT,
-        )
-        return Task(system, steps=EPISODE_STEPS)
-
-    def __call__(self, trained: Trained, training: Sample) -> dict[str, Any]:
-        """Each step applies the first input of a fresh plan, clipped to its limits."""
-        safety = evaluate(self.task, lambda states: trained.plan(states)[:, :1], self.unseen.states)
-        return {
-            "steps": trained.steps,
-            "distance": rms(trained.plan(training.states) - training.best),
-            "distance_unseen": rms(trained.plan(self.unseen.states) - self.unseen.best),
-            "violating": safety.violating,
-            "episodes": safety.episodes,
-            "violation_upper_95": safety.violation_upper_95,
-        }
+def score(trained: Trained, training: Sample, unseen: Sample) -> dict[str, Any]:
+    """Distances to v*, and episodes in which each step applies a fresh plan's first input."""
+    safety = evaluate(_task(), lambda states: trained.plan(states)[:, :1], unseen.states)
+    return {
+        "steps": trained.steps,
+        "distance": rms(trained.plan(training.states) - training.best),
+        "distance_unseen": rms(trained.plan(unseen.states) - unseen.best),
+        "violating": safety.violating,
+        "episodes": safety.episodes,
+    }
