@@ -65,6 +65,8 @@ class Task:
         cost: `cost(state, action)` for one step. Without an expert, the built-in MPC minimises
             it. It is reported as the metric `cost`, and `finetune` lowers it.
         terminal_cost: added once, for the last state.
+        objective: `objective(state, action, next_state)`, which `finetune` lowers in place of
+            `cost`.
         steps: the length of an episode.
         horizon: steps that the filter and the built-in MPC look ahead.
         backup: a JAX function from a state to an action that steers away from trouble. It is
@@ -84,6 +86,7 @@ class Task:
     expert: Any = None
     cost: Callable[[State, Action], Array] | None = None
     terminal_cost: Callable[[State], Array] | None = None
+    objective: Callable[[State, Action, State], Array] | None = None
     name: str = "task"
     steps: int = 100
     horizon: int = 20

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from safeclone.batching import batched
+from safeclone.batching import batched, in_chunks
 from safeclone.task import Task
 
 Units = Float[np.ndarray, "batch m"]
@@ -43,6 +43,15 @@ class SafeSets(ABC):
     def recoverable(self, states: States, margin: float = 0.0) -> Bool[np.ndarray, " batch"]:
         """Whether each state is safe now and is known to stay so, with `margin` to spare."""
 
+    def corrected(self, states: States, actions: Units) -> Units:
+        """The actions, with each unsafe one replaced by its projection if it has one."""
+        unsafe = np.flatnonzero(self.slack(states, actions) < 0)
+        sets, feasible = self.build(states[unsafe], actions[unsafe])
+        targets = in_chunks(lambda rows: self.projection(*rows), (sets, actions[unsafe]), 512)
+        actions = actions.copy()
+        actions[unsafe[feasible]] = targets[feasible]
+        return actions
+
 
 class UserProjection(SafeSets):
     """The sets that `Task.project` stands for."""
@@ -74,7 +83,7 @@ def _user_kernels(task: Task) -> tuple[Projection, Callable[..., np.ndarray]]:
         target = project(state, action)
         return jnp.where(jnp.all(target == action), unit, system.to_unit(target))
 
-    return jax.vmap(nearest), batched(nearest)
+    return jax.jit(jax.vmap(nearest)), batched(nearest)
 
 
 class SampledSet(NamedTuple):

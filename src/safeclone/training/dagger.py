@@ -7,7 +7,11 @@ import numpy as np
 
 from safeclone.experts.base import Expert
 from safeclone.rollout import Controller, Disturbance, rollout
+from safeclone.safety import SafeSets
 from safeclone.system import System
+from safeclone.task import Task
+from safeclone.training import probes
+from safeclone.training.settings import Settings
 
 EXPLORATION = Disturbance(action_noise=0.1)
 
@@ -20,6 +24,36 @@ class Demonstrations(NamedTuple):
     failed: int
 
 
+def nothing(system: System) -> Demonstrations:
+    """What a round without an expert collects."""
+    sizes = len(system.states), len(system.actions)
+    return Demonstrations(
+        np.zeros((0, sizes[0]), np.float32), np.zeros((0, sizes[1]), np.float32), 0
+    )
+
+
+def starts(
+    task: Task,
+    policy: Controller | None,
+    sets: SafeSets | None,
+    settings: Settings,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Where a round's episodes begin: in the operating range, and at the task's own starts.
+
+    Labelled episodes are short, so most of the latter are first driven on by `policy` alone.
+    """
+    system, count = task.system, settings.episodes
+    wide = system.sample_range(rng, 4 * count if settings.range_share else 0)
+    safe = sets.recoverable(wide) if sets else (system.constraint_values(wide) <= 0).all(axis=1)
+    parts = [wide[safe][: round(settings.range_share * count)]]
+    if policy:
+        own, steps = system.sample_starts(rng, count), min(task.steps, probes.LONGEST // 2)
+        run = rollout(system, policy, own, steps, EXPLORATION, rng)
+        parts.append(probes.visited([run], (count - len(parts[0])) * 3 // 4, rng))
+    return np.concatenate([*parts, system.sample_starts(rng, count)])[:count]
+
+
 def batch_of(expert: Expert, episodes: int) -> int:
     """How many of `episodes` the expert runs at once."""
     return min(getattr(expert, "batch", episodes), episodes)
@@ -30,15 +64,16 @@ def demonstrate(
     expert: Expert,
     policy: Controller,
     starts: np.ndarray,
-    steps: int,
-    pieces: int,
+    settings: Settings,
     expert_share: float,
     rng: np.random.Generator,
 ) -> Iterator[Demonstrations]:
-    """Drive from `starts` for `steps`, and yield the labels in `pieces`, so that `policy` may learn
-    between them. At each step the expert has the wheel with probability `expert_share`.
+    """Drive from `starts`, and yield the labels in a piece for each epoch, so that `policy` may
+    learn between them.
+
+    At each step the expert has the wheel with probability `expert_share`.
     """
-    size = batch_of(expert, len(starts))
+    size, steps, pieces = batch_of(expert, len(starts)), settings.episode_steps, settings.epochs
     groups = (starts[at : at + size] for at in range(0, len(starts), size))
     drives = [
         _drive(system, expert, policy, group, steps // pieces, expert_share, rng)

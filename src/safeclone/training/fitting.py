@@ -16,7 +16,7 @@ from safeclone.methods.base import Problem
 from safeclone.network import Weights, mlp
 from safeclone.safety.sets import Projection
 from safeclone.training.settings import Settings
-from safeclone.training.state import Buffer, take
+from safeclone.training.state import TrainState, take
 
 REACH = float(os.environ.get("REACH", 0.1))
 BURST = 256
@@ -79,9 +79,7 @@ def _distances(problem: Problem, weights: Weights, rows: Any) -> Array:
 
 def fit(
     method: Method,
-    state: MethodState,
-    labelled: Buffer,
-    guarded: Buffer,
+    start: TrainState,
     rates: np.ndarray,
     settings: Settings,
     logged: int,
@@ -93,6 +91,7 @@ def fit(
     each safety minibatch is drawn from the states that need correcting now, unless the safety
     states are the labelled ones: then a block stays on its imitation minibatch, as in the paper.
     """
+    state, labelled, guarded = start.method, start.labelled, start.guarded
     size, total = int(labelled.size), 0.0
     data = jax.device_put((labelled.rows, guarded.rows))
     dense = settings.corrects and settings.safety_states != "labelled"

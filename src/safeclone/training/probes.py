@@ -26,13 +26,17 @@ class Corner(Disturbance):
         return self.values
 
 
+def affordable(system: System, episodes: int) -> int:
+    """`episodes`, or fewer for a black box."""
+    return -(-episodes // (BLACK_BOX_SHARE if system.black_box else 1))
+
+
 def probe(
     task: Task,
     policy: Controller,
     sets: SafeSets | None,
     rng: np.random.Generator,
     episodes: int,
-    *,
     noise: float,
     margin: float,
     robust: bool,
@@ -43,7 +47,7 @@ def probe(
     `robust`. Short ones begin where the backup recovers with `margin` to spare.
     """
     system = task.system
-    episodes = -(-episodes // (BLACK_BOX_SHARE if system.black_box else 1))
+    episodes = affordable(system, episodes)
     corners = scenarios(system, robust)[1:] or [system.params]
     corner = Corner(values=corners[rng.integers(len(corners))])
     runs = [

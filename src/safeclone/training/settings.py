@@ -60,7 +60,8 @@ class Settings(BaseModel):
     robust: bool = True
     candidates: int = Field(36, ge=6, le=512)
     backup_steps: int = Field(1500, ge=1)
-    validation_episodes: int = Field(1024, ge=1, le=100_000)
+    mining_episodes: int = Field(1024, ge=1, le=100_000)
+    validation_episodes: int = Field(512, ge=0, le=100_000)
 
     safety_weight: float = Field(0.5, ge=0)
     safety_growth: float = Field(0.2, ge=0, le=100)

@@ -20,8 +20,9 @@ def summarise(trainer: "Trainer", state: TrainState) -> dict[str, Any]:
     if not trainer.done(state):
         return {"stopped": "Not finished.", "notes": [], "history": history}
     kept = records[int(state.best_round) - 1]
+    passed = kept.validation_episodes and not kept.validation_violating
     outcome = f"{kept.validation_violating} of {kept.validation_episodes:,} validation episodes"
-    reason = "The budget ended" if kept.validation_violating else "Failures stopped"
+    reason = "Failures stopped" if passed else "The budget ended"
     summary = {
         "stopped": f"{reason} after {len(records)} rounds. The policy of round "
         f"{int(state.best_round)} is kept, and violates in {outcome}.",

@@ -1,5 +1,7 @@
 """The training loop as a pure `init` and `step` pair. A step is one round."""
 
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -8,12 +10,11 @@ import jax
 import numpy as np
 
 from safeclone import experts, seeds
-from safeclone.batching import in_chunks
 from safeclone.errors import InputError, RunError
 from safeclone.experts.base import Expert
 from safeclone.network import Weights, network_of
 from safeclone.policy import Policy
-from safeclone.rollout import Trajectories
+from safeclone.rollout import Controller
 from safeclone.safety import PredictiveFilter, SafeSets, UserProjection
 from safeclone.safety.backup import as_backup, learn_weights
 from safeclone.task import Task
@@ -85,7 +86,7 @@ class Trainer:
         room = settings.safe_sets + self.logged * self._guards_labels
         if room > 2 * MAX_SETS:
             raise InputError(f'safety_states = "labelled" takes logs of at most {MAX_SETS:,} rows.')
-        state = TrainState(
+        return TrainState(
             round=np.zeros((), np.int32),
             method=self.method.init(self._weights),
             labelled=Buffer.empty((inputs, labels), self.logged + settings.labels),
@@ -97,67 +98,31 @@ class Trainer:
                 (settings.rounds + settings.extra_rounds, len(Record._fields)), np.float32
             ),
         )
-        return state
 
     def step(self, state: TrainState) -> TrainState:
         """One round: collect labels, find safety states, take gradient steps, and validate."""
         settings, index, sets = self.settings, int(state.round), self._sets(state.backup)
-        rng, extra = seeds.stream(settings.seed, "round", index), index >= settings.rounds
-        stress = partial(probes.probe, self.task, sets=sets, robust=settings.robust)
+        rng, tally = seeds.stream(settings.seed, "round", index), Counter[str]()
+        before, losses = int(state.labelled.size), []
 
         def policy(states: np.ndarray) -> np.ndarray:
+            """With the latest weights, which change from epoch to epoch."""
             return self.network.actions(state.method.params, states)
 
-        runs: list[Trajectories] = []
-        mines = settings.corrects and settings.safety_states == "mined"
-        if index:
-            episodes = settings.validation_episodes * (2 if index >= settings.rounds - 2 else 1)
-            runs = stress(
-                policy,
-                sets=sets if mines else None,
-                rng=rng,
-                episodes=episodes,
-                noise=MINING_NOISE,
-                margin=0.0,
-            )
-        pieces = iter(())
-        if self.teacher and not extra:
-            pieces = dagger.demonstrate(
-                self.system,
-                self.teacher,
-                policy,
-                self._starts(runs, sets, rng),
-                settings.episode_steps,
-                settings.epochs,
-                settings.expert_share**index,
-                rng,
-            )
-
-        losses, failed, changed, before = [], 0, 0, int(state.labelled.size)
-        seen = np.zeros((0, len(self.system.states)), np.float32)
         if self._log and not index:
-            state, changed = self._store(state, sets, *self._log)
+            state = self._store(state, sets, *self._log, tally)
+        pieces = self._demonstrations(policy, sets, index)
         for epoch, rates in enumerate(np.split(self._rates(index), settings.epochs)):
-            if piece := next(pieces, None):
-                new = slice(None)
-                if self.coverage and self.expert is None:
-                    new = ~self.coverage(piece.states)
-                state, count = self._store(state, sets, piece.states[new], piece.labels[new])
-                seen, failed, changed = piece.states, failed + piece.failed, changed + count
+            states, labels, failed = next(pieces, dagger.nothing(self.system))
+            tally["failed_labels"] += failed
+            new = ~self.coverage(states) if self.coverage and not self.expert else slice(None)
+            state = self._store(state, sets, states[new], labels[new], tally)
             if not state.labelled.size:
                 raise RunError("The expert gave no usable label in the first round.")
+            # The untrained network is unsafe everywhere, which says nothing about where to look.
             if sets and settings.corrects and not self._guards_labels and index and not epoch:
-                state = self._guard(state, sets, seen, runs if mines else [], rng)
-            method, loss = fitting.fit(
-                self.method,
-                state.method,
-                state.labelled,
-                state.guarded,
-                rates,
-                settings,
-                self.logged,
-                rng,
-            )
+                state = self._guard(state, sets, states, rng, tally)
+            method, loss = fitting.fit(self.method, state, rates, settings, self.logged, rng)
             state = state._replace(method=method)
             losses.append(loss)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.method, losses))):
@@ -166,25 +131,15 @@ class Trainer:
                 "Lower learning_rate or safety_weight."
             )
 
-        late = index + 1 >= settings.rounds
-        validation = stress(
-            policy,
-            rng=seeds.stream(settings.seed, "validation"),
-            episodes=settings.validation_episodes * (2 if late else 1),
-            noise=VALIDATION_NOISE,
-            margin=settings.margin,
-        )
         unsafe = np.zeros(1)
         if state.guarded.size:
             unsafe = fitting.corrections(self.problem, state.method.params, state.guarded.filled)
         record = Record(
             float(np.mean(losses)),
             float(np.mean(unsafe > 0)),
-            *probes.violations(validation),
-            mining_violating=probes.violations(runs)[0],
+            *self._validate(policy, sets, final=index + 1 >= settings.rounds),
             labels=int(state.labelled.size) - before,
-            failed_labels=failed,
-            corrected_labels=changed,
+            **tally,
         )
         return self._recorded(state, record)
 
@@ -246,53 +201,75 @@ class Trainer:
         decay = FINAL_RATE + (1 - FINAL_RATE) * (1 + np.cos(np.pi * progress)) / 2
         return settings.learning_rate * decay
 
-    def _starts(
-        self, runs: list[Trajectories], sets: SafeSets | None, rng: np.random.Generator
-    ) -> np.ndarray:
-        """From the operating range; and the task's own starts or, to reach the later part of its
-        episodes with few labels, states that the policy has driven to.
-        """
-        count = self.settings.episodes
-        wide = self.system.sample_range(rng, 4 * count)
-        safe = (self.system.constraint_values(wide) <= 0).all(axis=1)
-        wide = wide[sets.recoverable(wide) if sets else safe]
-        wide = wide[: round(self.settings.range_share * count)]
-        later = probes.visited(runs[:2], (count - len(wide)) * 3 // 4, rng) if runs else wide[:0]
-        return np.concatenate([wide, later, self.system.sample_starts(rng, count)])[:count]
+    def _demonstrations(
+        self, policy: Controller, sets: SafeSets | None, index: int
+    ) -> Iterator[dagger.Demonstrations]:
+        settings = self.settings
+        if self.teacher and index < settings.rounds:
+            rng = seeds.stream(settings.seed, "dagger", index)
+            starts = dagger.starts(self.task, policy if index else None, sets, settings, rng)
+            share = settings.expert_share**index
+            yield from dagger.demonstrate(
+                self.system, self.teacher, policy, starts, settings, share, rng
+            )
 
     def _store(
-        self, state: TrainState, sets: SafeSets | None, states: np.ndarray, labels: np.ndarray
-    ) -> tuple[TrainState, int]:
-        """Add labelled states, and count the labels that had to be made safe."""
-        inputs, changed = self.network.inputs(states), 0
+        self,
+        state: TrainState,
+        sets: SafeSets | None,
+        states: np.ndarray,
+        labels: np.ndarray,
+        tally: Counter[str],
+    ) -> TrainState:
+        if not len(states):
+            return state
+        inputs = self.network.inputs(states)
         if sets and self.settings.filters_labels:
-            unsafe = np.flatnonzero(sets.slack(states, labels) < 0)
-            built, feasible = sets.build(states[unsafe], labels[unsafe])
-            targets = in_chunks(
-                lambda rows: _projected(sets.projection, *rows), (built, labels[unsafe]), 512
-            )
-            changed = int((targets != labels[unsafe]).any(axis=1)[feasible].sum())
-            labels = labels.copy()
-            labels[unsafe[feasible]] = targets[feasible]
+            safe = sets.corrected(states, labels)
+            tally["corrected_labels"] += int((safe != labels).any(axis=1).sum())
+            labels = safe
         if sets and self._guards_labels:
             built, _ = sets.build(states, labels)
             state = state._replace(guarded=state.guarded.added((inputs, built)))
-        return state._replace(labelled=state.labelled.added((inputs, labels))), changed
+        return state._replace(labelled=state.labelled.added((inputs, labels)))
 
     def _guard(
         self,
         state: TrainState,
         sets: SafeSets,
         labelled: np.ndarray,
-        runs: list[Trajectories],
         rng: np.random.Generator,
+        tally: Counter[str],
     ) -> TrainState:
-        outputs, count = (
-            partial(self._outputs, state.method.params),
-            self.settings.new_safety_states,
-        )
+        settings, weights, runs = self.settings, state.method.params, []
+        if settings.safety_states == "mined":
+            # Failures grow rare as the schedule ends, so more episodes look for them.
+            episodes = settings.mining_episodes * (2 if state.round >= settings.rounds - 2 else 1)
+            policy = partial(self.network.actions, weights)
+            runs = probes.probe(
+                self.task, policy, sets, rng, episodes, MINING_NOISE, 0, settings.robust
+            )
+            tally["mining_violating"] = probes.violations(runs)[0]
+        outputs, count = partial(self._outputs, weights), settings.new_safety_states
         states, built = mining.safety_states(self.task, sets, outputs, labelled, runs, count, rng)
         return state._replace(guarded=state.guarded.added((self.network.inputs(states), built)))
+
+    def _validate(self, policy: Controller, sets: SafeSets | None, final: bool) -> tuple[int, int]:
+        settings = self.settings
+        if not (episodes := settings.validation_episodes * (4 if final else 1)):
+            return 0, 0
+        rng = seeds.stream(settings.seed, "validation")
+        runs = probes.probe(
+            self.task,
+            policy,
+            sets,
+            rng,
+            episodes,
+            VALIDATION_NOISE,
+            settings.margin,
+            settings.robust,
+        )
+        return probes.violations(runs)
 
     def _recorded(self, state: TrainState, record: Record) -> TrainState:
         """Close the round. A policy from before the end of the schedule never beats a finished
@@ -309,6 +286,3 @@ class Trainer:
         ):
             return state._replace(best=state.method.params, best_round=state.round)
         return state
-
-
-_projected = jax.jit(lambda projection, sets, actions: projection(sets, actions), static_argnums=0)

@@ -42,6 +42,10 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
     speeds = preview.speed_profile(track, car)
     safe_speed = preview.look_ahead(track, speeds, np.zeros(1), max(512, len(speeds)))
     fastest_start = min(2.5 * fast**0.5, 0.85 * speeds.min())
+    # Bends are a small part of a long track, and get more of the operating range.
+    attention = np.cumsum(
+        [0, *(track.lengths * (1 if is_benchmark else speeds**-3))], dtype=np.float32
+    )
     servo = [0.0] if car.steer_lag else []
 
     def constraints(state: State) -> dict[str, Array]:
@@ -68,7 +72,8 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
 
     def operating_range(key: PRNGKeyArray) -> State:
         unit = jax.random.uniform(key, (7,))
-        signed, s = 2 * unit - 1, unit[3] * track.length
+        signed = 2 * unit - 1
+        s = jnp.interp(unit[3], attention / attention[-1], track.knots[:, 0].astype(np.float32))
         top = jnp.minimum(1.3 * safe_speed(s)[0], 1.025 * car.speed_limit)
         vx = 0.5 + (top - 0.5) * jnp.sqrt(unit[0])
         left, right = (0.91 * (side - car.half_width) for side in track.widths(s))
@@ -122,9 +127,13 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
     return Task(
         system,
         name="racing",
-        expert=MPC(cost, terminal_cost),
+        # Elsewhere a sharp bend can enter the horizon at once, and takes longer to solve for.
+        expert=MPC(cost, terminal_cost)
+        if is_benchmark
+        else MPC(cost, terminal_cost, stiffness=4, iterations=6),
         cost=cost,
         terminal_cost=terminal_cost,
+        objective=lambda state, _, after: state[3] - after[3],
         steps=160 if is_benchmark else int(2.7 * np.sum(track.lengths / speeds) / DT) + 100,
         horizon=12 if is_benchmark else 20,
         terminal=None if is_benchmark else lambda state: too_fast(state) / 2 - 1,

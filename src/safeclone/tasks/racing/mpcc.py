@@ -1,8 +1,8 @@
 """Model predictive contouring control: the racing costs, for the built-in MPC.
 
 In the track's frame the contouring error is `e_y` and there is no lag error, so the controller
-maximises `s`. The weights are ours. They were chosen on the benchmark, and follow the speed, the
-width and the tyres elsewhere.
+maximises `s`. The weights are ours. They were chosen on the benchmark, and follow the speed and
+the width elsewhere.
 """
 
 from collections.abc import Callable
@@ -23,8 +23,6 @@ def costs(
         wide: the room on the track, as a multiple of the benchmark's.
         too_fast: by how much a state is too fast to brake for the bends beyond the horizon.
     """
-    # Without a price on slip, plans ride the tyres' peak, where the linearisation is poor.
-    slip_weight = 2 * (car.tyre_stiffness * car.tyre_shape / 11.4) ** 2
 
     def cost(state: State, action: Action) -> Array:
         vx, vy, yaw_rate, _, e_y, _ = state[:6]
@@ -33,7 +31,8 @@ def costs(
         rear = (vy - car.rear * yaw_rate) * inverse
         push = car.demand(action[0], vx) / car.max_brake
         effort = 0.016 * push**2 + 0.02 * action[1] ** 2
-        return effort + slip_weight * (front**2 + rear**2) + 0.01 * (e_y / wide) ** 2
+        # Without a price on slip, plans ride the tyres' peak, where the linearisation is poor.
+        return effort + 2 * (front**2 + rear**2) + 0.01 * (e_y / wide) ** 2
 
     def terminal_cost(state: State) -> Array:
         progress = state[3] * (4 / car.speed_limit)
