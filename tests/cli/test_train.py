@@ -1,5 +1,4 @@
 import json
-import shutil
 import struct
 import subprocess
 import sys
@@ -137,12 +136,10 @@ def test_resuming_notices_an_edited_task(cli, run, task_file, tmp_path):
     assert "constraints have changed" in err
 
 
-def test_a_derived_run_has_the_same_inputs_and_is_not_resumed_as_training(
-    cli, run, task_file, tmp_path
-):
-    derived = runs.Run.open(run).derive(tmp_path / "tuned", "finetune")
-    shutil.copy(run / "policy.safetensors", derived.folder)
-    assert derived.config == runs.Run.open(run).config
-    status, _, err = cli("train", task_file, "--out", derived.folder, "--resume")
+def test_a_fine_tuning_is_not_resumed_as_training(cli, run, task_file, tmp_path):
+    start = runs.Run.open(run)
+    manifest = start.manifest.model_copy(update={"command": "finetune"})
+    assert runs.Run.create(tmp_path, manifest, start.copies()).config == start.config
+    status, _, err = cli("train", task_file, "--out", tmp_path, "--resume")
     assert status == 2
     assert "made by `finetune`" in err

@@ -61,6 +61,8 @@ def test_a_change_keeps_what_was_given_and_lets_the_recipe_set_the_rest():
         assert paper.changed({"recipe": "default"}) == base
     changed = Config.of({"task": {"car": {"mass": 1, "grip": 2}}}).changed({"task.car.mass": 3})
     assert changed.options == {"car": {"mass": 3, "grip": 2}}
+    with pytest.raises(InputError, match="car is 'small', and not a table"):
+        Config.of({"task": {"car": "small"}}).changed({"task.car.mass": 3})
 
 
 @pytest.mark.parametrize(

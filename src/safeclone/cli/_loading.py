@@ -21,8 +21,8 @@ def policy_and_task(folder: Path, given: str | None) -> tuple[Policy, Task]:
         run = Run.open(folder)
         policy, task = run.policy, _task_of(run, given)
     system = task.system
-    for ours, theirs in ((policy.states, system.states), (policy.actions, system.actions)):
-        ours, theirs = ([signal.name for signal in signals] for signals in (ours, theirs))
+    for pair in ((policy.states, system.states), (policy.actions, system.actions)):
+        ours, theirs = ([signal.name for signal in signals] for signals in pair)
         if ours != theirs:
             raise InputError(f"The policy has the signals {ours}, but the task has {theirs}.")
     return policy, task

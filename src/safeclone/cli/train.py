@@ -39,7 +39,7 @@ def train(
     changes |= {name: v for name, v in (("method", method), ("seed", seed)) if v is not None}
     earlier = earlier_run(out, resume)
     chosen = configure(config, earlier, changes)
-    source = runs.Source(task, track or stored(earlier and earlier.track))
+    source = runs.Source(task, stored(earlier.track) if earlier and not track else track)
     enable_compile_cache()
     built = tasks.load(task, dict(chosen.options), source.track)
     out = out or _new_folder(Path(task).stem)

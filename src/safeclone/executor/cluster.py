@@ -1,5 +1,6 @@
 """Workers on a Ray cluster."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -28,7 +29,7 @@ class RayCluster(Executor):
         self._ray, self._cleanup = ray, ExitStack()
         if not ray.is_initialized():
             try:
-                ray.init(address, logging_level="error", log_to_driver=False)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"Cannot reach a Ray cluster at {address!r}: {error}") from error
             self._cleanup.callback(ray.shutdown)

@@ -1,4 +1,5 @@
 from .config import Config as Config
+from .finetuning import finetune as finetune
 from .progress import Progress as Progress
 from .publishing import Result as Result
 from .publishing import conclude as conclude

@@ -128,7 +128,7 @@ def _kind(leaf: Any) -> str:
 def _restore(array: np.ndarray, kind: str) -> Any:
     match kind.split():
         case ["key", implementation]:
-            return jax.random.wrap_key_data(array, impl=implementation)
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=implementation)
         case ["jax"]:
             return jax.device_put(array)
         case ["scalar"]:

@@ -21,7 +21,7 @@ MAX_BYTES = 2**20
 class Config:
     """What a settings file holds."""
 
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings = field(default_factory=lambda: Settings.model_validate({}))
     options: Mapping[str, Any] = field(default_factory=dict)
     """The `[task]` table, which is the task's to check."""
     given: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
@@ -120,8 +120,8 @@ def _nested(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         *parents, name = key.split(".")
         inner = table
         for parent in parents:
-            if not isinstance(inner.get(parent), dict):
-                inner[parent] = {}
-            inner = inner[parent]
+            inner = inner.setdefault(parent, {})
+            if not isinstance(inner, dict):
+                raise InputError(f"Cannot set {key}: {parent} is {inner!r}, and not a table.")
         inner[name] = value
     return table

@@ -60,7 +60,7 @@ def display(show: bool | Watcher | None) -> Iterator[Watcher]:
                 job, description=str(now), completed=now.round, total=now.rounds + 1
             )
     else:
-        yield lambda now: show and console.print(str(now), soft_wrap=True)
+        yield lambda now: console.print(str(now), soft_wrap=True) if show else None
 
 
 @contextmanager

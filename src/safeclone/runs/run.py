@@ -181,11 +181,10 @@ class Run:
             write_atomically(folder / name, content)
         return cls(folder, manifest)
 
-    def derive(self, folder: Path, command: str) -> "Run":
-        """Start another run, such as a fine-tuning, with copies of this one's inputs."""
+    def copies(self) -> dict[str, bytes]:
+        """This run's copies of its inputs, for one that builds on it, such as a fine-tuning."""
         paths = filter(None, (self.folder / CONFIG, self.track, self.log))
-        manifest = self.manifest.model_copy(update={"command": command})
-        return self.create(folder, manifest, {path.name: path.read_bytes() for path in paths})
+        return {path.name: path.read_bytes() for path in paths}
 
     @property
     def finished(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from safeclone.errors import InputError, RunError
 from safeclone.interop.logs import load_log
@@ -16,7 +16,25 @@ from safeclone.runs.progress import Progress, Watcher, board, display
 from safeclone.runs.publishing import Result, conclude, save_policy
 from safeclone.runs.run import Run, Source, describe, input_files
 from safeclone.task import Task
-from safeclone.training import Settings, Trainer, TrainState
+from safeclone.training import Settings, Trainer
+
+
+class _Counted(Protocol):
+    @property
+    def round(self) -> Any: ...
+
+
+State = TypeVar("State", bound=_Counted)
+
+
+class Learner(Protocol[State]):
+    """What the loop of rounds needs. A step never changes the state that it is given."""
+
+    def init(self) -> State: ...
+    def step(self, state: State) -> State: ...
+    def done(self, state: State) -> bool: ...
+    def policy(self, state: State) -> Policy: ...
+    def summary(self, state: State) -> dict[str, Any]: ...
 
 
 def train(
@@ -62,7 +80,7 @@ def train(
         if folder:
             stack.enter_context(locked(folder))
             earlier = earlier_run(folder, resume)  # Another run may have come before the lock.
-        data = stored(earlier and earlier.log) if data is None else data
+        data = stored(earlier.log) if earlier and data is None else data
         log = None if data is None else load_log(data, task.system)
         watchers = stack.enter_context(display(progress)), stack.enter_context(board(logs))
 
@@ -101,8 +119,8 @@ def train(
 
 
 def _rounds(
-    trainer: Trainer, folder: Path | None, tell: Callable[[Any], None]
-) -> tuple[TrainState, dict[str, Any]]:
+    trainer: Learner[State], folder: Path | None, tell: Callable[[Any], object]
+) -> tuple[State, dict[str, Any]]:
     """Step from the newest checkpoint to the end. If that is cut short, keep the best policy."""
     state = checkpoint.latest(folder, trainer.init()) if folder else trainer.init()
     try:
@@ -141,7 +159,7 @@ def configure(
 ) -> Config:
     """The given settings, or else the earlier run's, or else the defaults, with `changes`."""
     if settings is None:
-        settings = stored(earlier and earlier.folder / CONFIG) or Config()
+        settings = (stored(earlier.folder / CONFIG) if earlier else None) or Config()
     if isinstance(settings, str | Path):
         settings = Config.read(Path(settings))
     if isinstance(settings, Settings):
