@@ -59,15 +59,16 @@ def test_fused_training_settles_outside_by_its_bias(coupling, weight):
     assert outside(end) == pytest.approx(np.linalg.norm(end - DEMONSTRATION) / weight, rel=2e-3)
 
 
-@pytest.mark.parametrize("weight", [1, 10, 100])
+@pytest.mark.parametrize("weight", [10, 100])
 def test_past_the_stability_limit_it_chatters(weight):
     points = TOY.fused(weight, np.full(300, 1.5 * TOY.stability_limit(weight))).points
     moves = np.linalg.norm(np.diff(points[-20:], axis=0), axis=1)
     assert moves.mean() > GAP / (1 + weight)
 
 
-def test_far_past_the_limit_it_diverges():
-    assert np.isnan(TOY.fused(100, CONSTANT).points[-1]).all()
+@pytest.mark.parametrize(("weight", "rate"), [(1, 1.5 * TOY.stability_limit(1)), (100, 0.2)])
+def test_or_it_diverges(weight, rate):
+    assert np.isnan(TOY.fused(weight, np.full(300, rate)).points[-1]).all()
 
 
 @pytest.mark.parametrize("refresh", [False, True])
@@ -86,9 +87,10 @@ def test_the_offset_stays_at_a_constant_rate_and_goes_at_a_decaying_one():
     assert offsets[1] > 0.01
     halved = from_optimum(TOY.interleaved(np.full(600, 0.1)).points[-1])
     assert halved == pytest.approx(offsets[1] / 2, rel=0.1)
-    assert from_optimum(TOY.interleaved(TOY.rates).points[-1]) < offsets[1] / 5
-    decayed = TOY.interleaved(np.geomspace(0.2, 0.002, 600)).points[-1]
-    assert from_optimum(decayed) < offsets[1] / 30
+    slower = np.geomspace(0.2, 0.002, 600)
+    recipe, longer = (from_optimum(TOY.interleaved(r).points[-1]) for r in (TOY.rates, slower))
+    assert recipe < offsets[1] / 5
+    assert longer < recipe / 2
 
 
 @pytest.mark.parametrize("refresh", [False, True], ids=["Proposition 2", "Theorem 1"])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from safeclone.experiments import parts
+from safeclone.report.figures import style
 from safeclone.report.page import Cell, Page
 from safeclone.runs.folder import write_atomically
 
@@ -99,7 +100,7 @@ def conduct(
     name: str, title: str, run: Callable[[Study], Iterable[Claim]], folder: Path, *, quick: bool
 ) -> list[Claim]:
     """Carry out `run` in `folder`, and write `results.json` and `report.html` there."""
-    with parts.occupy(folder, name, quick):
+    with parts.occupy(folder, name, quick), style():
         page = _Report(title, f"safeclone reproduce {name}" + " --quick" * quick)
         study = Study(folder, quick, page)
         claims = list(run(study))

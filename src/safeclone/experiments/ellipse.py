@@ -81,7 +81,8 @@ def _fused(study: Study, weights: tuple[int, ...], length: int, gap: float) -> I
     yield Claim(
         "Past its stability limit, fused training chatters or diverges",
         "stable while η(1 + λ)(1 + h) < 2",
-        f"late steps of at most {stable.max():.1g} at 1.8, and at least {unstable.min():.2g} at 3",
+        f"late steps of at most {stable.max():.1g} at 0.9 times the limit, and of at least "
+        f"{unstable.min():.2g} at 1.5 times",
         stable.max() < TOLERANCE and (unstable > predicted).all(),
     )
 

@@ -163,7 +163,7 @@ def _tabulate(study: Study, runs: Runs, excess: dict[str, np.ndarray]) -> None:
         "RMS over the states, with actions as fractions of their limits.",
     ).table(
         ["First action", *(f"State {number}" for number in range(1, 10))],
-        [[name, *(f"{1000 * value:.1f}" for value in values)] for name, values in excess.items()],
+        [[name, *(f"{1000 * value:z.1f}" for value in values)] for name, values in excess.items()],
         f"How far each continuation passes the band, in mm. Up to {1000 * SLACK:g} mm counts as "
         "inside. The model is linear, and the network never drives.",
     ).text(f"After interleaving: {runs[INTERLEAVED]['diagnostics']['verdict']}")
@@ -197,7 +197,9 @@ def _draw(study: Study, states: NineStates, runs: Runs) -> None:
 
     scenes = {i + 1: _scene(states, runs, i) for i in range(1 if study.quick else count)}
     study.page.heading("Training, step by step").stepper(
-        scenes, "Frames are spaced logarithmically in iterations.", selectors=("State",)
+        scenes,
+        "Frames are spaced logarithmically. Distances are RMS over all nine states.",
+        selectors=("State",),
     )
 
 
@@ -221,8 +223,8 @@ def _scene(states: NineStates, runs: Runs, index: int) -> Scene:
                 Shape("points", target * LIMITS, GREEN, "projection", size=4),
                 Shape("points", action * LIMITS, COLOURS[name], size=6),
             ]
-            readout[f"{name}: to the sets"] = run["outside"][at]
-            readout[f"{name}: to v*"] = run["distance"][at]
+            readout[f"{name}: to the sets"] = f"{run['outside'][at]:.4f}"
+            readout[f"{name}: to v*"] = f"{run['distance'][at]:.4f}"
         frames.append(Frame(shapes, readout))
     fixed = [
         continuation(states.lessons.label[index], RED, "label"),
