@@ -90,8 +90,8 @@ def growth(size: int) -> tuple[str, str, str]:
 
 
 def regression() -> tuple[str, str, str]:
-    seconds, run = timed(lambda: scpo_regression.train("sliding", 0, 6000, None))
-    others, paper = timed(lambda: scpo_regression.train("paper", 0, 6000, 0.03))
+    seconds, run = timed(lambda: scpo_regression.train("sliding", 0, 6000))
+    others, paper = timed(lambda: scpo_regression.train("paper", 0, 6000, 0.03, 32))
     return (
         "Constrained regression, up to 6,000 evaluations, with compiling",
         f"{seconds:.1f} s to an error of {run['loss'][-1]:.3f}",

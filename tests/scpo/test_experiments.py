@@ -37,6 +37,4 @@ def test_the_default_fits_the_regression():
 def test_only_cloning_diverges_in_control(tmp_path):
     claims, found = results("scpo-control", tmp_path)
     assert [claim for claim in claims if not claim.held] == []
-    assert found["diverging"]["cloning"]["worst_constraint"] is None or (
-        found["diverging"]["cloning"]["worst_constraint"] > 0
-    )
+    assert found["diverging"]["cloning"]["worst_constraint"] > 0

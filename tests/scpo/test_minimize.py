@@ -9,7 +9,7 @@ import pytest
 
 from safeclone import scpo
 from safeclone.errors import InputError
-from safeclone.executor.base import InProcess
+from safeclone.executor import Processes
 from safeclone.runs import checkpoint
 
 START = np.zeros(3, np.float32)
@@ -62,15 +62,16 @@ def test_a_traceable_bank_is_one_call_and_the_constraint_is_never_differentiated
     assert calls.count(True) == result.evaluations - 5 * len(START)
 
 
-def test_an_executor_evaluates_the_banks():
-    sizes = []
+def test_worker_processes_evaluate_the_banks():
+    here = []
 
-    def spread(function, items):
-        sizes.append(len(results := InProcess().map(function, items)))
-        return results
+    def black_box(x):
+        here.append(x)
+        return np.sum(np.asarray(x) ** 2) - 1
 
-    result = scpo.minimize(loss, ball, START, steps=4, map=spread)
-    assert sizes == [3] * 4
+    with Processes(1) as workers:
+        result = scpo.minimize(loss, black_box, START, steps=4, map=workers.map)
+    assert len(here) == result.evaluations - 4 * len(START)
     np.testing.assert_array_equal(result.params, scpo.minimize(loss, ball, START, steps=4).params)
 
 

@@ -79,8 +79,14 @@ class Setup:
         self.epochs = 3 if quick else 25
         self.per_epoch = choose("SCPO steps an epoch", 2, "Full batch.")
         self.cloning_steps = choose("cloning steps an epoch", 40, "Adam at 0.003, full batch.")
-        self.paper_steps = choose("paper's steps an epoch", 4 if quick else 16, "Bank of 4.")
-        self.paper_rate = choose("paper's rate", 0.003, "Plain gradient steps.")
+        self.paper_steps = choose(
+            "paper's steps an epoch", 4 if quick else 16, "Its steps are cheaper."
+        )
+        self.paper_rates = choose(
+            "paper's rates",
+            [0.003] if quick else [0.001, 0.003, 0.01, 0.03],
+            "Of plain gradient steps. The run with the least imitation loss is shown.",
+        )
         self.data = system.sample_range(seeds.stream(0, "scpo-control"), choose("labels", 512))
         unseen = system.sample_starts(seeds.stream("evaluation", "scpo"), 100 if quick else 1000)
         self.unseen = np.concatenate([SHOWN, unseen])
@@ -110,10 +116,13 @@ class Setup:
         if method == "cloning":
             iterates = descend(loss, start, optax.adam(3e-3), count * self.epochs)
         else:
-            paper: Any = {"bank_size": 4, "proposal": optax.sgd(self.paper_rate)}
-            settings = paper if method == "paper" else {}
-            problem = scpo.Problem(loss, self.constraints, start, algorithm=method, **settings)
-            iterates = _iterates(problem, count * self.epochs)
+            proposals = [optax.sgd(rate) for rate in self.paper_rates]
+            problem = partial(scpo.Problem, loss, self.constraints, start, algorithm=method)
+            runs = [
+                list(_iterates(problem(proposal=proposal), count * self.epochs))
+                for proposal in (proposals if method == "paper" else [None])
+            ]
+            iterates = iter(min(runs, key=lambda run: float(loss(run[-1]))))
         rows, worst = [], -np.inf
         for index, weights in enumerate(itertools.chain([start], iterates)):
             worst = max(worst, _worst(self.constraints(weights)))
@@ -133,7 +142,8 @@ def _worst(values: dict[str, Any]) -> float:
 def _iterates(problem: scpo.Problem, steps: int) -> Iterator[Any]:
     state = scpo.init(problem)
     for _ in range(steps):
-        state, _ = scpo.step(problem, state)
+        if state.stalls < 10:
+            state, _ = scpo.step(problem, state)
         yield problem.params(state.weights)
 
 
@@ -265,8 +275,8 @@ def _report(study: Study, runs: Any, summary: Any, fixed: Any, count: int) -> No
             loss = runs[teacher, method]["loss"]
             curve.plot(loss / loss[0], color=COLOURS[method], label=label)
         curve.set(xlabel="epoch", ylabel="imitation loss over the backup's", ylim=(-0.02, 1.02))
-    panels[0, 1].legend(fontsize=8)
-    panels[1, 1].legend(fontsize=8)
+    panels[0, 1].legend(fontsize=8, frameon=False)
+    panels[1, 1].legend(fontsize=8, frameon=False)
     study.figure(figure, "Rollouts after the last epoch, and the loss by epoch.", "scpo-control")
 
 

@@ -1,5 +1,6 @@
 """Fit a function that leaves the allowed range, while the output never does."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -40,9 +41,14 @@ def constraints(weights: Weights) -> jax.Array:
     return jnp.abs(mlp(weights, GRID)[:, 0]) - LIMIT
 
 
-def setup(seed: int, hidden: int = 32) -> tuple[Any, Weights, float]:
-    """The loss on 256 uniform points, weights whose output is near 0, and the clipped loss."""
-    rng = seeds.stream(seed, "scpo-regression")
+@jax.jit
+def _with_margin(weights: Weights) -> jax.Array:
+    return constraints(weights) + MARGIN
+
+
+def setup(seed: int) -> tuple[Any, Weights, float]:
+    """The loss on 256 uniform points, weights to start from, and the clipped target's loss."""
+    rng, hidden = seeds.stream(seed, "scpo-regression"), 32
     x = rng.uniform(-3, 3, (256, 1)).astype(np.float32)
     y = reference(x)
     slopes, centres = rng.normal(0, 2, (1, hidden)), rng.uniform(-3, 3, hidden)
@@ -52,73 +58,92 @@ def setup(seed: int, hidden: int = 32) -> tuple[Any, Weights, float]:
         (rng.normal(0, 0.1 * hidden**-0.5, (hidden, 1)), np.zeros(1)),
     ]
     weights = jax.tree.map(lambda array: array.astype(np.float32), layers)
-    clipped = float(np.mean((y - y.clip(-LIMIT, LIMIT)) ** 2))
-    return jax.jit(lambda weights: jnp.mean((mlp(weights, x) - y) ** 2)), weights, clipped
+
+    @jax.jit
+    def loss(weights: Weights, rows: Any = slice(None)) -> jax.Array:
+        return jnp.mean((mlp(weights, jnp.asarray(x)[rows]) - jnp.asarray(y)[rows]) ** 2)
+
+    return loss, weights, float(np.mean((y - y.clip(-LIMIT, LIMIT)) ** 2))
 
 
-def train(method: str, seed: int, budget: int, rate: float | None) -> dict[str, Any]:
-    """One run, on `budget` evaluations of the constraints. The penalty uses one a step."""
-    loss, weights, clipped = setup(seed)
+def _iterates(
+    method: str, loss: Any, start: Weights, budget: int, rate: float, batch: int
+) -> Iterator[tuple[Weights, int]]:
+    """Each iterate, and how often the constraints have been evaluated by then."""
     if method == "penalty":
 
         def penalised(weights: Weights) -> jax.Array:
-            return loss(weights) + jnp.mean(jnp.maximum(constraints(weights), 0))
+            return loss(weights) + jnp.sum(jnp.maximum(constraints(weights), 0))
 
-        rows, start = [], weights
-        for weights in descend(penalised, start, optax.adam(rate or 0), budget):
-            rows.append((float(loss(weights)), np.asarray(constraints(weights)).max()))
-        history = (*np.array(rows).T, np.arange(1, budget + 1))
-    else:
-        settings: dict[str, Any] = {}
-        if method == "paper":
-            settings = {"algorithm": "paper", "bank_size": 8, "proposal": optax.sgd(rate or 0)}
-        elif method == "adam":
-            settings = {"proposal": optax.adam(rate or 0)}
-        margin = MARGIN if method == "margin" else 0.0
-        tightened = jax.jit(lambda weights: constraints(weights) + margin)
-        result = scpo.minimize(
-            loss, tightened, weights, steps=budget, evaluations=budget, **settings
-        )
-        weights = result.params
-        history = result.history._replace(worst=result.history.worst - margin)
+        yield from zip(descend(penalised, start, optax.adam(rate), budget), itertools.count(1))
+        return
+    settings: Any = {
+        "paper": {"algorithm": "paper", "proposal": optax.sgd(rate)},
+        "adam": {"proposal": optax.adam(rate)},
+    }.get(method, {})
+    limits = _with_margin if method == "margin" else constraints
+    problem, rng = scpo.Problem(loss, limits, start, **settings), seeds.stream("minibatches")
+    state = scpo.init(problem)
+    yield start, 1
+    while (left := budget - int(state.evaluations)) > 1 and state.stalls < 100:
+        rows = rng.permutation(256)[:batch] if batch else None
+        state, _ = scpo.step(problem, state, rows, budget=left)
+        yield problem.params(state.weights), int(state.evaluations)
+
+
+def train(method: str, seed: int, budget: int, rate: float = 0, batch: int = 0) -> dict[str, Any]:
+    """One run on `budget` evaluations of the constraints. A `batch` of 0 is all the data."""
+    loss, start, clipped = setup(seed)
+    rows = []
+    for weights, evaluations in _iterates(method, loss, start, budget, rate, batch):
+        rows.append((float(loss(weights)), np.asarray(constraints(weights)).max(), evaluations))
     fit = np.asarray(mlp(weights, FINE))[:, 0]
-    curves = dict(zip(("loss", "worst", "evaluations"), history, strict=True))
+    curves = dict(zip(("loss", "worst", "evaluations"), np.array(rows).T, strict=True))
     return curves | {"fit": fit, "overshoot": max(np.abs(fit).max() - LIMIT, 0), "clipped": clipped}
 
 
 def run(study: Study) -> Iterator[Claim]:
     study.choose("network", "1-32-32-1, tanh", "First-layer units are spread over the interval.")
-    study.choose("penalty", "1 × the mean excess on the grid", "It uses the excess's gradient.")
+    study.choose("penalty", "1 × the summed excess on the grid", "It uses the excess's gradient.")
     budget = study.choose(
         "evaluations", 400 if study.quick else 6000, "Of the constraints, for every method."
     )
     study.choose("margin", MARGIN, "Taken off the bound at the grid points, in one row only.")
     count = study.choose("seeds", 1 if study.quick else 3, "Each draws its data and weights.")
-    rates = {"paper": [0.003, 0.01, 0.03, 0.1], "adam": [0.003, 0.01], "penalty": [0.003, 0.01]}
-    rates = study.choose(
-        "rates",
-        {name: tried[-1:] if study.quick else tried for name, tried in rates.items()},
-        "Each method runs at the one with the least final loss on the first seed. The default "
-        "has no rate.",
+    options = {
+        "paper": [(0.01, 32), (0.1, 32), (0.03, 32), (0.1, 0), (0.03, 0)],
+        "adam": [(0.01, 0), (0.1, 0), (0.03, 0)],
+        "penalty": [(0.001, 0), (0.003, 0), (0.01, 0)],
+    }
+    options = study.choose(
+        "rates and minibatch sizes",
+        {name: tried[-1:] if study.quick else tried for name, tried in options.items()},
+        "A method runs with the pair that gives the least final loss on the first seed. Size 0 "
+        "is all the data. The default has nothing to tune.",
     )
 
-    def part(method: str, seed: int, rate: float | None) -> dict[str, Any]:
-        return study.cached(f"{method} {seed} {rate}", partial(train, method, seed, budget, rate))
+    def part(method: str, seed: int, option: tuple[float, int]) -> dict[str, Any]:
+        compute = partial(train, method, seed, budget, *option)
+        return study.cached(f"{method} {seed} {option}", compute)
 
     runs = {}
     for method in METHODS:
-        tried = {rate: part(method, 0, rate)["loss"][-1] for rate in rates.get(method, [None])}
-        rate = min(tried, key=tried.__getitem__)
-        runs[method] = parts = [part(method, seed, rate) for seed in range(count)]
+        tried = {at: part(method, 0, at)["loss"][-1] for at in options.get(method, [(0, 0)])}
+        best = min(tried, key=tried.__getitem__)
+        runs[method] = parts = [part(method, seed, best) for seed in range(count)]
         marks = [budget // 12, budget // 3, budget]
         study.results[method] = {
-            "rate": rate,
+            "rate_and_minibatch": best,
             "loss": [run["loss"][-1] for run in parts],
             "loss_by_evaluations": {
                 mark: np.mean([run["loss"][run["evaluations"] <= mark][-1] for run in parts])
                 for mark in marks
             },
             "violating_share": [np.mean(run["worst"] > 0) for run in parts],
+            "violating_tenths": [
+                sum(int(tenth.max(initial=0) > 0) for tenth in np.array_split(run["worst"], 10))
+                for run in parts
+            ],
             "worst_constraint": [run["worst"].max() for run in parts],
             "overshoot": [run["overshoot"] for run in parts],
         }
@@ -144,8 +169,9 @@ def run(study: Study) -> Iterator[Claim]:
         "The soft penalty's violations persist throughout training",
         "small and persistent",
         f"{spread(penalty['violating_share'], '.0%')} of iterates violate, by up to "
-        f"{max(penalty['worst_constraint']):.2g}",
-        min(penalty["violating_share"]) > 0.5,
+        f"{max(penalty['worst_constraint']):.2g}, in at least {min(penalty['violating_tenths'])} "
+        "of each run's 10 equal parts",
+        min(penalty["violating_tenths"]) >= 9,
     )
     yield Claim(
         f"Ours: The default reaches a mean squared error of at most {GOAL}",
@@ -179,21 +205,27 @@ def _report(study: Study, runs: dict[str, Any], marks: list[int]) -> None:
         "Mean squared error after so many evaluations of the constraints, averaged over seeds. "
         f"Overshoot is the final network's largest excess on {len(FINE):,} points, in any seed.",
     )
-    figure, panels = subplots(2, 2, size=(8, 5.4))
+    figure, panels = subplots(2, 2, size=(7.6, 5.2))
     for axes, shown in zip(panels[0], (("paper", "sliding"), ("penalty",)), strict=True):
         axes.plot(FINE, reference(FINE), color=GREY, linewidth=0.8, label="reference")
         axes.hlines([-LIMIT, LIMIT], -3, 3, color=ORANGE, linestyle="--", linewidth=0.8)
         for method in shown:
             axes.plot(FINE, runs[method][0]["fit"], color=COLOURS[method], label=METHODS[method])
         axes.set(xlabel="x", ylabel="output", ylim=(-2.8, 3.4))
-        axes.legend(loc="upper left", fontsize=8)
+        axes.legend(loc="upper left", fontsize=8, frameon=False)
     errors, violations = panels[1]
     for method, colour in COLOURS.items():
         first, style = runs[method][0], {"color": colour, "linewidth": 1}
         errors.loglog(first["evaluations"], first["loss"], label=METHODS[method], **style)
         violations.plot(first["evaluations"], first["worst"].clip(0), **style)
-    errors.axhline(runs["sliding"][0]["clipped"], color=GREY, linestyle=":", label="clipped target")
-    errors.set(xlabel="evaluations of the constraints", ylabel="mean squared error")
-    errors.legend(loc="lower left", fontsize=8)
+    errors.axhline(runs["sliding"][0]["clipped"], color=GREY, linestyle=":")
+    errors.set(xlabel="evaluations of the constraints", ylabel="mean squared error", ylim=(0.02, 2))
+    lines = errors.get_legend_handles_labels()
+    figure.legend(*lines, loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     violations.set(xlabel="evaluations of the constraints", ylabel="largest violation on the grid")
-    study.figure(figure, "The first seed. Every SCPO run's violation is zero.", "scpo-regression")
+    study.figure(
+        figure,
+        "The first seed. Every SCPO run's violation is zero."
+        " The dotted line is the error of the clipped target.",
+        "scpo-regression",
+    )

@@ -16,7 +16,7 @@ from safeclone.report.page import Frame, Scene, Shape, subplots
 
 TITLE = "SCPO: the two-parameter disk"
 CENTRE, RADIUS, TRUST = np.array([-0.25, 0.15]), 0.9, 0.5
-MINIMUM, START, TILT, RATE = np.array([1.1, 0.6]), np.array([-0.7, -0.35]), 0.5, 0.12
+MINIMUM, START, TILT, RATE = np.array([1.15, 0.0]), np.array([-0.8, 0.6]), 0.5, 0.06
 _AXES = np.array([[np.cos(TILT), -np.sin(TILT)], [np.sin(TILT), np.cos(TILT)]])
 HESSIAN = _AXES @ np.diag([1.0, 8.0]) @ _AXES.T
 
@@ -83,14 +83,14 @@ def _frame(state: scpo.State, info: scpo.Info, after: scpo.State) -> Frame:
         "Bank rank": len(info.candidates),
         "Loss": float(state.loss),
         "Constraint": float(state.values[0]),
-        "Accepted step length": float(np.linalg.norm(after.weights - at)),
+        "Step length": float(np.linalg.norm(after.weights - at)),
     }
     if info.raw is not None:
         shapes.insert(2, Shape("arrow", [at, at + info.raw], ORANGE, "raw step"))
-        readout["Distance from the raw step"] = float(np.linalg.norm(projected - info.raw))
+        readout["From raw step"] = float(np.linalg.norm(projected - info.raw))
     samples = [] if info.region is None else info.region.samples[0]
-    readout["Constraint at the candidates"] = ", ".join(f"{value:.3g}" for value in samples)
-    readout["Coefficients ξ"] = ", ".join(f"{value:.3g}" for value in info.coefficients)
+    readout["Bank's values"] = ", ".join(f"{value:.2g}" for value in samples)
+    readout["Coefficients ξ"] = ", ".join(f"{value:.2g}" for value in info.coefficients)
     return Frame(shapes, readout)
 
 
@@ -119,7 +119,7 @@ def run(study: Study) -> Iterator[Claim]:
     study.choose("tilt of the loss's axes", TILT, "In radians.")
     study.choose("start", START)
     study.choose("rate", RATE, "Below 1/8, so that an unconstrained step never overshoots.")
-    steps = study.choose("steps", 12 if study.quick else 30)
+    steps = study.choose("steps", 20 if study.quick else 30)
     bounds = study.choose("curvature bounds", [1, 3] if study.quick else [1, 1.5, 2, 2.5, 3])
     traces = {(name, bound): _trace(name, bound, steps) for name in LABELS for bound in bounds}
 
@@ -187,7 +187,7 @@ def run(study: Study) -> Iterator[Claim]:
         "Ours: The default slides along the boundary to within 1% of the optimal loss",
         "stops at the boundary",
         f"at most {max(excess['sliding']):.2%} above it; the paper's algorithm ends "
-        f"{min(excess['paper']):.0%} to {max(excess['paper']):.0%} above it",
+        f"{min(excess['paper']):.1%} to {max(excess['paper']):.1%} above it",
         max(excess["sliding"]) <= 0.01,
     )
 
@@ -200,5 +200,5 @@ def _figure(study: Study, traces: dict[Any, Any]) -> None:
     state, info, _ = traces["paper", 1][2]
     region = state.weights + outline(info)
     axes.fill(*region.T, color=GREEN, alpha=0.25, label="certified at the paper's iteration 2")
-    axes.legend(loc="lower right", fontsize=8)
+    axes.legend(loc="upper right", fontsize=8, frameon=False)
     study.figure(figure, "Both algorithms under the exact curvature bound.", "scpo-toy")

@@ -7,8 +7,9 @@ no combination of them is certified, and the update is zero for good. The slidin
 - It remembers the normals of the active constraints, as far as earlier banks revealed them, and
   tries some new directions every step. The normals sharpen, and updates slide along them.
 - It is as wide as the active constraints need, and no wider.
-- It projects in a metric for which the raw step is steepest descent, so that the projected step
-  descends too, whichever optimiser proposed it.
+- It minimises a damped quadratic model of the loss over the region. Given an optimiser's raw
+  step instead, it projects in a metric for which that step is steepest descent, so that the
+  projected step descends too.
 """
 
 from collections import deque

@@ -56,6 +56,7 @@ def init(problem: Problem, batch: Any = None) -> State:
         memory=np.zeros(_memory_shape(problem), np.float32),
         width=np.asarray(size if problem.settings.algorithm == "paper" else min(size, NARROWEST)),
         curvature=_given_curvature(problem),
+        slopes=np.zeros_like(values),
         damping=np.asarray((np.linalg.norm(gradient) or 1.0) / reach),
         reach=np.asarray(reach),
         proposal=() if problem.proposal is None else problem.proposal.init(weights),
@@ -137,17 +138,21 @@ def step(
     if not usable.any():
         return _stalled(state._replace(reach=np.asarray(state.reach / 10)), raw)
     bank = bank.select(usable)
-    region = _region(problem, state, bank, samples[usable].T)
+    state, region = _region(problem, state, bank, samples[usable].T)
     tries = min(settings.retries + 1, budget - len(samples))
     return _descend(problem, state, bank, region, gradient, raw, batch, tries)
 
 
-def _region(problem: Problem, state: State, bank: Bank, samples: np.ndarray) -> Region:
+def _region(
+    problem: Problem, state: State, bank: Bank, samples: np.ndarray
+) -> tuple[State, Region]:
     gram, values = bank.candidates @ bank.candidates.T, np.asarray(state.values, np.float64)
+    # A bank that runs along a constraint hides its slope, so earlier banks have a say.
     slopes = (np.abs(samples - values[:, None]) / np.sqrt(gram.diagonal())).max(axis=1)
-    magnitude = np.abs(values) + slopes * weight_scale(state.weights)
-    curvature = np.asarray(state.curvature, np.float64)
-    return Region(values, samples, gram, curvature, problem.layout.epsilon * magnitude)
+    slopes = np.maximum(slopes, 0.95 * state.slopes)
+    rounding = problem.layout.epsilon * (np.abs(values) + slopes * weight_scale(state.weights))
+    region = Region(values, samples, gram, np.asarray(state.curvature, np.float64), rounding)
+    return state._replace(slopes=slopes), region
 
 
 def _descend(

@@ -18,6 +18,7 @@ class State(NamedTuple):
         memory: directions for the next bank, in order. Rows that are not in use are zero.
         width: how many candidates the next bank holds.
         curvature: the current bound for each constraint.
+        slopes: the steepest that each constraint has been lately, which sizes its rounding error.
         damping: added to the loss's Hessian in its quadratic model.
         reach: the length that the next update is expected to have.
         proposal: the state of the Optax optimiser.
@@ -32,6 +33,7 @@ class State(NamedTuple):
     memory: Float[np.ndarray, "directions weights"]
     width: Int[np.ndarray, ""]
     curvature: Float[np.ndarray, " constraints"]
+    slopes: Float[np.ndarray, " constraints"]
     damping: Float[np.ndarray, ""]
     reach: Float[np.ndarray, ""]
     proposal: Any
