@@ -14,6 +14,8 @@ from .policy import Policy as Policy
 from .rollout import Disturbance as Disturbance
 from .rollout import Trajectories as Trajectories
 from .runs import Result as Result
+from .runs import finetune as finetune
+from .runs import sweep as sweep
 from .runs import train as train
 from .signals import Signal as Signal
 from .system import Params as Params

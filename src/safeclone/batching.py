@@ -48,7 +48,7 @@ def in_chunks(function: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
         return jax.tree.map(np.asarray, calls)
 
     starts = range(0, max(count, 1), chunk)
-    share = -(-len(starts) // _cores())
+    share = -(-len(starts) // cores())
     others = [
         _threads().submit(run, starts[at : at + share]) for at in range(share, len(starts), share)
     ]
@@ -56,13 +56,14 @@ def in_chunks(function: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
     return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
 
 
-def _cores() -> int:
+def cores() -> int:
+    """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_cores(), "safeclone")
+    return ThreadPoolExecutor(cores(), "safeclone")
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:

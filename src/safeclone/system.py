@@ -170,14 +170,21 @@ class System:
         It is zero for context, such as a goal, that never changes within an episode.
         """
         before, _, after = self.transitions
-        return np.nanstd(after - before, axis=0)
+        return _spread(before, after)
 
     @cached_property
     def limit_change(self) -> np.ndarray:
         """The SD of each limit's change in one step: the unit of margins, so that none is tuned."""
         before, _, after = self.transitions
-        change = np.nanstd(self.limit_values(after) - self.limit_values(before), axis=0)
-        return np.where(change > 0, change, np.float32(1))
+        spread = _spread(self.limit_values(before), self.limit_values(after))
+        return np.where(spread > 0, spread, np.float32(1))
+
+
+def _spread(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The SD of each column's finite changes; 0 if it has none."""
+    with np.errstate(all="ignore"):
+        spread = np.ma.masked_invalid(after.astype(float) - before).std(axis=0)
+        return np.nan_to_num(spread.filled(0).astype(np.float32), posinf=0)
 
 
 def _with_params(step: Callable[..., Any]) -> Step:

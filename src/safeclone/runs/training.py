@@ -100,7 +100,7 @@ def train(
         if folder:
             manifest = describe(task, config, source, log)
             Run.create(folder, manifest, input_files(manifest, config, source, log))
-        state, summary = _rounds(trainer, folder, lambda history: tell("training", history))
+        state, summary = run_rounds(trainer, folder, lambda history: tell("training", history))
 
         safety_filter = trainer.filter(state)
         tell("evaluating", summary["history"])
@@ -118,7 +118,7 @@ def train(
         return result
 
 
-def _rounds(
+def run_rounds(
     trainer: Learner[State], folder: Path | None, tell: Callable[[Any], object]
 ) -> tuple[State, dict[str, Any]]:
     """Step from the newest checkpoint to the end. If that is cut short, keep the best policy."""

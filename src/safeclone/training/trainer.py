@@ -131,12 +131,9 @@ class Trainer:
                 "Lower learning_rate or safety_weight."
             )
 
-        unsafe = np.zeros(1)
-        if state.guarded.size:
-            unsafe = fitting.corrections(self.problem, state.method.params, state.guarded.filled)
         record = Record(
             float(np.mean(losses)),
-            float(np.mean(unsafe > 0)),
+            float(np.mean(self.distances(state) > 0)),
             *self._validate(policy, sets, final=index + 1 >= settings.rounds),
             labels=int(state.labelled.size) - before,
             **tally,
@@ -158,6 +155,12 @@ class Trainer:
     def filter(self, state: TrainState) -> SafeSets | None:
         """What training knows of safety; None for a black box with no model and no projection."""
         return self._sets(state.backup)
+
+    def distances(self, state: TrainState) -> np.ndarray:
+        """From the latest policy's action to the safe set, at each safety state; [0] if none."""
+        if not state.guarded.size:
+            return np.zeros(1)
+        return fitting.corrections(self.problem, state.method.params, state.guarded.filled)
 
     def summary(self, state: TrainState) -> dict[str, Any]:
         """Each round's figures; and at the end, why training stopped, notes and diagnostics."""
