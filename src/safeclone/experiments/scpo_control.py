@@ -87,7 +87,7 @@ class Setup:
             [0.003] if quick else [0.001, 0.003, 0.01, 0.03],
             "Of plain gradient steps. The run with the least imitation loss is shown.",
         )
-        self.data = system.sample_range(seeds.stream(0, "scpo-control"), choose("labels", 512))
+        self.data: Any = system.sample_range(seeds.stream(0, "scpo-control"), choose("labels", 512))
         unseen = system.sample_starts(seeds.stream("evaluation", "scpo"), 100 if quick else 1000)
         self.unseen = np.concatenate([SHOWN, unseen])
         self.policy = self.residual.policy(self.residual.weights)

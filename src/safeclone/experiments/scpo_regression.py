@@ -20,7 +20,7 @@ from safeclone.report.page import subplots
 
 TITLE = "SCPO: regression within output bounds"
 LIMIT, MARGIN, GOAL, OVERSHOOT = 1.4, 0.025, 0.06, 0.02
-FINE = np.linspace(-3, 3, 63 * 16 + 1, dtype=np.float32)[:, None]
+FINE: Any = np.linspace(-3, 3, 63 * 16 + 1, dtype=np.float32)[:, None]
 GRID = FINE[::16]
 METHODS = LABELS | {
     "margin": "SCPO, our default with a margin",

@@ -37,7 +37,7 @@ class Bank(NamedTuple):
     metric: Float[np.ndarray, "candidates candidates"]
     pull: Float[np.ndarray, " candidates"]
 
-    def select(self, keep: np.ndarray) -> "Bank":
+    def select(self, keep: Any) -> "Bank":
         """The bank of the candidates where `keep` is true."""
         if keep.all():
             return self
@@ -130,7 +130,7 @@ def remembered(
     memory = np.zeros_like(memory)
     for row, direction in zip(memory, [*recent, *normals], strict=False):
         row[:] = direction / (np.linalg.norm(direction) or 1)
-    active = np.count_nonzero(found.multipliers)
+    active = int(np.count_nonzero(found.multipliers))
     wanted = NARROWEST + _PER_ACTIVE * active if latest else 2 * int(state.width)
     return memory, min(max(wanted, int(state.width) - 1), most)
 

@@ -27,7 +27,8 @@ class Layout:
             is_leaf=lambda node: isinstance(node, eqx.Module),
         )
         weights, self._fixed = eqx.partition(params, _is_weight)
-        self._leaves, self._tree = jax.tree.flatten(weights)
+        self._leaves = jax.tree.leaves(weights)
+        self._tree: Any = jax.tree.structure(weights)
         self._ends = np.cumsum([0, *(leaf.size for leaf in self._leaves)])
         self.size = int(self._ends[-1])
         if not self.size:
