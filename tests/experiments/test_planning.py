@@ -55,9 +55,9 @@ def test_scoring_tells_safe_plans_from_unsafe_ones(sample):
         return planning.toys.optimum(planning.HESSIAN, free, planning.FACES, upper, lower)
 
     exact, free = judge(optimal), judge(lambda states: planning.plans(states).free)
-    assert (exact["violating"], exact["episodes"]) == (0, 200)
+    assert (exact["violating"], exact["overshooting"], exact["episodes"]) == (0, 0, 200)
     assert exact["distance"] < 1e-4
-    assert free["violating"] > 50
+    assert free["overshooting"] > free["violating"] > 50
 
 
 def test_more_whitened_features_come_nearer_to_the_optimum(sample):

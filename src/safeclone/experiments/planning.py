@@ -15,7 +15,7 @@ from safeclone.experiments.base import Claim, Study
 from safeclone.experiments.planning_problem import DENSE, WHITENED, Dense, Sample, Whitened
 from safeclone.experiments.toys import spread
 from safeclone.methods import Budget, Cloning, Fused, Interleaved, Method, diagnose
-from safeclone.report.page import subplots
+from safeclone.report.page import Cell, subplots
 
 TITLE = "Learning a constrained optimal plan"
 
@@ -105,7 +105,8 @@ def _record_problem(study: Study) -> None:
     study.choose("position and speed limits", planning.STATE_LIMITS)
     study.choose("input limit", planning.INPUT_LIMIT)
     study.choose("cost weights", (*planning.STATE_WEIGHTS, planning.INPUT_WEIGHT), "x, ẋ and u.")
-    study.choose("tightening", planning.TIGHTENING, "Plans keep this share of each state limit.")
+    study.choose("tightening", planning.TIGHTENING, "Plans keep this share of each limit free.")
+    study.choose("overshoot", planning.OVERSHOOT, "Past the tightened limits: a stricter count.")
     study.choose("episode steps", planning.EPISODE_STEPS, "Each applies a new plan's first input.")
     study.choose("distance", "RMS over the training states of ‖v − v*‖")
 
@@ -142,7 +143,8 @@ def _train_whitened(train: _Runner) -> tuple[Row, dict[int, Row]]:
     ours = train("whitened, budget 1", build, method, np.geomspace(first, last, iterations))
 
     # A penalty's fixed point does not depend on the rate, so a decaying one would only slow it.
-    rates = np.full(ours["steps"][0], first)
+    why = "Over 1 + λ: about 0.9 of the stability limit."
+    rates = np.full(ours["steps"][0], study.choose("whitened: fused learning rate", 1.7, why))
     return ours, {
         weight: train(
             f"whitened, fused, weight {weight}",
@@ -191,7 +193,7 @@ def _our_claims(ours: Row, penalised: dict[int, Row], unconstrained: Row) -> Ite
     yield Claim(
         "Ours: with whitened features, interleaving is safe on every seed within 4,000 steps",
         "0% in 3.8k steps",
-        f"{_violating(ours)}, in {ours['steps'].max():,} steps",
+        f"{_violating(ours)} ({_bound(ours)}), in {ours['steps'].max():,} steps",
         _rate(ours) == 0 and ours["steps"].max() <= STEP_LIMIT,
     )
     share = _share(ours, unconstrained)
@@ -218,14 +220,21 @@ def _report(
     penalised: dict[int, Row],
 ) -> None:
     def cells(row: Row) -> list[Any]:
-        distances = spread(row["distance"]), spread(row["distance_unseen"])
-        return [row["steps"][0], *distances, f"{_share(row, fused[0]).mean():.1%}", _violating(row)]
+        unseen = f"{row['distance_unseen'].mean():.3g} at unseen states"
+        return [
+            row["steps"][0],
+            Cell(spread(row["distance"]), detail=unseen),
+            f"{_share(row, fused[0]).mean():.1%}",
+            Cell(_violating(row), detail=_bound(row)),
+            f"{_rate(row, 'overshooting'):.1%}",
+        ]
 
-    header = ["Steps", "Distance to v*", "At unseen states", "Of λ = 0", "Violating episodes"]
+    header = ["Steps", "Distance to v*", "Share", "Violating", "Overshooting"]
     page = study.page.heading("The paper's tables").text(
         "A dense network, trained whole by Adam. Distances are means over seeds, with their range. "
         "Bounds are one-sided at 95%, for the worst seed. The paper's limits and costs are not "
-        "known, so only shares of the λ = 0 distance compare."
+        "known, so only shares of the λ = 0 distance compare. Overshooting episodes would violate "
+        f"if the true limits were {planning.OVERSHOOT:.0%} past those that the plans are held to."
     )
     for name, caption, rows, paper in (
         ("λ", "Fused training.", fused, PAPER_FUSED),
@@ -244,28 +253,28 @@ def _report(
         + [[f"fused, λ = {weight}, η/(1 + λ)", *cells(row)] for weight, row in penalised.items()],
     ).text(f"After interleaving: {ours['diagnostics']['verdict']}")
 
-    figure, axes = subplots(size=(6, 3.3))
+    figure, axes = subplots(size=(7.5, 3.3))
     for label, symbol, rows in (
         ("interleaved", "c", interleaved),
         ("fused", "λ", fused),
         ("interleaved, whitened", "c", {1: ours}),
         ("fused, whitened", "λ", penalised),
     ):
-        points = [(row["distance"].mean(), 100 * _rate(row)) for row in rows.values()]
-        axes.plot(*np.transpose(points), marker="o", linewidth=0.8, label=label, clip_on=False)
+        points = [
+            (row["distance"].mean(), 100 * _rate(row, "overshooting")) for row in rows.values()
+        ]
+        (line,) = axes.plot(*np.transpose(points), "o", markersize=4, label=label)
         for key, point in zip(rows, points, strict=True):
-            if point[1] > 0:
-                place = {"xytext": (4, 4), "textcoords": "offset points", "fontsize": 7}
-                axes.annotate(f"{symbol} = {key}", point, **place)
-    axes.set(xscale="log", xlabel="distance to v*", ylabel="violating episodes (%)")
-    axes.set_yscale("symlog", linthresh=1)
-    axes.set_ylim(-0.1, 100)
+            place = {"xytext": (-2, 6), "textcoords": "offset points", "rotation": 90}
+            axes.annotate(f"{symbol} = {key}", point, fontsize=6, color=line.get_color(), **place)
+    axes.set(xscale="log", xlabel="distance to v*", ylabel="overshooting episodes (%)")
+    axes.margins(y=0.15)
     figure.legend(loc="outside upper center", ncols=4, fontsize=8)
     study.figure(figure, "Means over seeds. The lower left is best.", "planning")
 
 
-def _rate(row: Row) -> float:
-    return row["violating"].sum() / row["episodes"].sum()
+def _rate(row: Row, count: str = "violating") -> float:
+    return row[count].sum() / row["episodes"].sum()
 
 
 def _share(row: Row, unconstrained: Row) -> np.ndarray:
@@ -273,6 +282,8 @@ def _share(row: Row, unconstrained: Row) -> np.ndarray:
 
 
 def _violating(row: Row) -> str:
-    counts, episodes = row["violating"], row["episodes"][0]
-    bound = percent_at_most(upper_bound(counts.max(), episodes))
-    return f"{', '.join(map(str, counts))} of {episodes:,} (at most {bound})"
+    return f"{', '.join(map(str, row['violating']))} of {row['episodes'][0]:,}"
+
+
+def _bound(row: Row) -> str:
+    return f"at most {percent_at_most(upper_bound(row['violating'].max(), row['episodes'][0]))}"

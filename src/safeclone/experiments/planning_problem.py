@@ -11,19 +11,19 @@ import scipy.linalg
 from jaxtyping import Array, PyTree
 
 from safeclone import seeds
-from safeclone.evaluation import evaluate
 from safeclone.experiments import toys
 from safeclone.methods import Method, Problem
 from safeclone.methods.diagnostics import rms
+from safeclone.rollout import rollout
 from safeclone.safety.convex import project_polytope
 from safeclone.system import System
-from safeclone.task import Task
 
 HORIZON = 20
 DT = 0.1
 STATE_LIMITS = np.array([4.0, 1.5])
 INPUT_LIMIT = 3.0
 TIGHTENING = 0.05
+OVERSHOOT = 0.01
 STATE_WEIGHTS = (1.0, 0.1)
 INPUT_WEIGHT = 0.1
 EPISODE_STEPS = 60
@@ -150,24 +150,31 @@ class Trained(NamedTuple):
 
 
 @cache
-def _task() -> Task:
-    system = System(
+def _system() -> System:
+    return System(
         step=lambda state, action: _A @ state + _B * action,
         constraints=lambda state: abs(state) - STATE_LIMITS,
         action_limits=(-INPUT_LIMIT, INPUT_LIMIT),
         starts=(-STATE_LIMITS, STATE_LIMITS),
         dt=DT,
     )
-    return Task(system, steps=EPISODE_STEPS)
 
 
 def score(trained: Trained, training: Sample, unseen: Sample) -> dict[str, Any]:
-    """Distances to v*, and episodes in which each step applies a fresh plan's first input."""
-    safety = evaluate(_task(), lambda states: trained.plan(states)[:, :1], unseen.states)
+    """Distances to v*, and episodes in which each step applies a fresh plan's first input.
+
+    `violating` counts episodes that leave the true limits, and `overshooting` those that pass the
+    tightened ones, which the plans are held to, by more than `OVERSHOOT`.
+    """
+    episodes = rollout(
+        _system(), lambda states: trained.plan(states)[:, :1], unseen.states, EPISODE_STEPS
+    )
+    peaks = abs(episodes.states[:, 1:] / STATE_LIMITS).max(axis=(1, 2))
     return {
         "steps": trained.steps,
         "distance": rms(trained.plan(training.states) - training.best),
         "distance_unseen": rms(trained.plan(unseen.states) - unseen.best),
-        "violating": safety.violating,
-        "episodes": safety.episodes,
+        "violating": int(np.sum(~(peaks <= 1))),
+        "overshooting": int(np.sum(~(peaks <= (1 - TIGHTENING) * (1 + OVERSHOOT)))),
+        "episodes": len(peaks),
     }
