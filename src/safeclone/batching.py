@@ -1,13 +1,14 @@
 """Run a function of one state on many, in fixed shapes and on every core."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+
+from safeclone.machine import cores
 
 _GPU_FACTOR = 16
 
@@ -56,9 +57,17 @@ def in_chunks(function: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
     return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
 
 
-def cores() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def together(calls: Sequence[Callable[[], Any]], *, threads: bool = True) -> list[Any]:
+    """The results of independent calls. Compiled code lets go of the GIL, so they overlap.
+
+    The first runs on the caller's thread. Users' plain Python may not be safe on two threads, so
+    pass `threads=False` for a black box.
+    """
+    if not threads:
+        return [call() for call in calls]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        others = [pool.submit(call) for call in calls[1:]]
+        return [calls[0](), *(other.result() for other in others)]
 
 
 @cache

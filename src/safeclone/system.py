@@ -140,7 +140,7 @@ class System:
     def advance(self) -> Callable[[Params, np.ndarray, np.ndarray], np.ndarray]:
         """`advance(params, states, actions)`: the plant's next states for a batch."""
         if not self.black_box:
-            return batched(lambda params, state, action: self.step(state, action, params), shared=1)
+            return batched(lambda params, x, u: self.step(x, u, params), shared=1, chunk=256)
         return lambda params, states, actions: np.array(
             [self.step(x.copy(), u.copy(), params) for x, u in zip(states, actions, strict=True)],
             np.float32,

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import ValidationError
 
+from safeclone.batching import together
 from safeclone.errors import InputError
 from safeclone.evaluation.bank import bank_size, banks, episode_length
 from safeclone.evaluation.closed_loop import evaluate
@@ -18,6 +19,7 @@ from safeclone.evaluation.counterexamples import Recoverable, Search, search
 from safeclone.evaluation.results import Evaluation, Record
 from safeclone.evaluation.tolerance import Stress, stress
 from safeclone.experts.base import Expert
+from safeclone.policy import Policy
 from safeclone.rollout import Controller
 from safeclone.system import System
 from safeclone.task import Task
@@ -125,28 +127,38 @@ def gather(
 ) -> Evidence:
     """Run every bank, the expert, the stress test and the search. The result repeats exactly."""
     effort = effort or (BLACK_BOX_EFFORT if task.system.black_box else Effort())
-    results = {}
-    for name, bank in banks(task).items():
-        episodes = min(bank_size(bank), max(effort.bank_steps // episode_length(task, bank), 1))
-        results[name] = evaluate(task, policy, name, episodes=episodes)
-    nominal = results["nominal"]
+    every = banks(task)
+    steps = {name: episode_length(task, bank) for name, bank in every.items()}
+    episodes = {
+        name: min(bank_size(bank), max(effort.bank_steps // steps[name], 1))
+        for name, bank in every.items()
+    }
 
-    same_starts = None
-    if expert is not None:
-        few = max(min(effort.expert_steps // nominal.steps, nominal.episodes, 64), 1)
-        same_starts = SameStarts(
+    def same_starts() -> SameStarts | None:
+        if expert is None:
+            return None
+        few = max(min(effort.expert_steps // steps["nominal"], episodes["nominal"], 64), 1)
+        return SameStarts(
             expert=evaluate(task, expert, episodes=few), policy=evaluate(task, policy, episodes=few)
         )
-    stress_steps, search_steps = (min(n, effort.probe_steps) for n in (nominal.steps, task.steps))
-    return Evidence(
-        task=task.name,
-        plant=_fingerprint(task.system),
-        banks=results,
-        expert=same_starts,
-        stress=stress(task, policy, episodes=effort.stress_episodes, steps=stress_steps),
-        search=search(task, policy, recoverable, starts=effort.search_starts, steps=search_steps),
-        versions=_versions(),
+
+    stress_steps, search_steps = (
+        min(n, effort.probe_steps) for n in (steps["nominal"], task.steps)
     )
+    parts = {
+        "expert": same_starts,
+        "banks": lambda: {
+            name: evaluate(task, policy, name, episodes=episodes[name]) for name in every
+        },
+        "stress": lambda: stress(task, policy, episodes=effort.stress_episodes, steps=stress_steps),
+        "search": lambda: search(
+            task, policy, recoverable, starts=effort.search_starts, steps=search_steps
+        ),
+    }
+    # Any other controller may keep state between calls.
+    threads = isinstance(policy, Policy) and not task.system.black_box
+    found = dict(zip(parts, together(list(parts.values()), threads=threads), strict=True))
+    return Evidence(task=task.name, plant=_fingerprint(task.system), versions=_versions(), **found)
 
 
 def _fingerprint(system: System) -> tuple[float, ...]:

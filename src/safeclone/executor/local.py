@@ -15,6 +15,7 @@ from typing import Any
 from safeclone.errors import InputError
 from safeclone.executor.base import Executor, WorkerDied
 from safeclone.executor.wire import Worker, pack, unpack_answer
+from safeclone.machine import cores
 
 MAX_PROCESSES = 256
 
@@ -43,8 +44,7 @@ def default_workers() -> int:
         if not text.isdecimal():
             raise InputError(f"SAFECLONE_WORKERS must be a whole number, not {text!r}.")
         return int(text)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_PROCESSES)
+    return min(cores(), MAX_PROCESSES)
 
 
 class _Child:

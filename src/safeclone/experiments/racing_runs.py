@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeclone import seeds, tasks
-from safeclone.batching import cores
 from safeclone.evaluation.statistics import interval
 from safeclone.experiments.base import Study
+from safeclone.machine import cores
 from safeclone.rollout import Controller, Trajectories, rollout
 from safeclone.safety import learn_backup
 from safeclone.task import Task

@@ -1,6 +1,5 @@
 """Gradient steps on the stored labels and safety states."""
 
-import os
 from functools import lru_cache
 from typing import Any
 
@@ -18,7 +17,6 @@ from safeclone.safety.sets import Projection
 from safeclone.training.settings import Settings
 from safeclone.training.state import TrainState, take
 
-REACH = float(os.environ.get("REACH", 0.1))
 BURST = 256
 """Iterations between two looks at which safety states need correcting."""
 HUBER = 0.1
@@ -34,16 +32,20 @@ def imitation_loss(weights: Weights, batch: tuple[Array, Array]) -> Array:
 
 
 @lru_cache(maxsize=8)
-def problem_for(projection: Projection | None) -> Problem:
-    """The network's problem, over safety rows of (input, safe set)."""
+def problem_for(projection: Projection | None, reach: float = 0.0) -> Problem:
+    """The network's problem, over safety rows of (input, safe set).
+
+    A positive `reach` caps the distance to a target, so that a few states that are far from safe
+    do not drown out the many that are nearly so.
+    """
 
     def project(outputs: Array, rows: Any) -> Array:
         # It is the clipped action that is applied, so that is the one that must be safe.
         applied = outputs.clip(-1, 1)
         targets = applied if projection is None else projection(rows[1], applied)
         gap = jnp.where(targets == applied, 0, targets - outputs)
-        size = jnp.linalg.norm(gap, axis=1, keepdims=True)
-        return jnp.where(gap == 0, outputs, outputs + gap * jnp.minimum(1, REACH / size))
+        share = jnp.minimum(1, reach / jnp.linalg.norm(gap, axis=1, keepdims=True)) if reach else 1
+        return jnp.where(gap == 0, outputs, outputs + gap * share)
 
     return Problem(imitation_loss, lambda weights, rows: mlp(weights, rows[0]), project)
 

@@ -1,9 +1,11 @@
 """Run the policy under stress: to validate it, and to find where it needs correcting."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from safeclone.batching import together
 from safeclone.rollout import Controller, Disturbance, Trajectories, rollout
 from safeclone.safety import SafeSets
 from safeclone.safety.backup import scenarios
@@ -50,22 +52,16 @@ def probe(
     episodes = affordable(system, episodes)
     corners = scenarios(system, robust)[1:] or [system.params]
     corner = Corner(values=corners[rng.integers(len(corners))])
-    runs = [
-        rollout(
-            system,
-            policy,
-            system.sample_starts(rng, -(-episodes // 2)),
-            min(task.steps, LONGEST),
-            disturbance,
-            rng,
-        )
-        for disturbance in (Disturbance(action_noise=noise), corner)
+    run, steps = partial(rollout, system, policy), min(task.steps, LONGEST)
+    calls = [
+        partial(run, system.sample_starts(rng, -(-episodes // 2)), steps, upset, *rng.spawn(1))
+        for upset in (Disturbance(action_noise=noise), corner)
     ]
     if sets is not None:
         wide = system.sample_range(rng, 4 * episodes)
         wide = wide[sets.recoverable(wide, margin)]
-        runs.append(rollout(system, policy, wide, min(task.steps, 2 * task.horizon)))
-    return runs
+        calls.append(partial(run, wide, min(task.steps, 2 * task.horizon)))
+    return together(calls, threads=not system.black_box)
 
 
 def violations(runs: list[Trajectories]) -> tuple[int, int]:

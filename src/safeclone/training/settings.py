@@ -26,6 +26,7 @@ PAPER = {
     "candidates": 57,
     "safety_growth": 1.0,
     "safety_weight": 10.0,
+    "reach": 0.0,
 }
 """What `recipe = "paper"` changes: 300 DAgger epochs, with safety steps at their states only."""
 
@@ -41,11 +42,11 @@ class Settings(BaseModel):
     hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = Field((64, 64, 64), max_length=16)
 
     rounds: int = Field(12, ge=1, le=10_000)
-    extra_rounds: int = Field(4, ge=0, le=10_000)
+    extra_rounds: int = Field(2, ge=0, le=10_000)
     epochs: int = Field(1, ge=1)
     iterations: int = Field(1024, ge=1)
     batch: int = Field(128, ge=1, le=65_536)
-    learning_rate: float = Field(3e-3, gt=0)
+    learning_rate: float = Field(5e-3, gt=0)
 
     episodes: int = Field(128, ge=1, le=65_536)
     episode_steps: int = Field(24, ge=1)
@@ -64,8 +65,9 @@ class Settings(BaseModel):
     validation_episodes: int = Field(512, ge=0, le=100_000)
 
     safety_weight: float = Field(0.5, ge=0)
-    safety_growth: float = Field(0.2, ge=0, le=100)
+    safety_growth: float = Field(0.1, ge=0, le=100)
     safety_steps: int = Field(0, ge=0, le=1000)
+    reach: float = Field(0.1, ge=0)
     refresh: bool = True
     normalise: bool = False
     dual_rate: float = Field(1.0, ge=0)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from safeclone import experts, seeds
+from safeclone.batching import together
 from safeclone.errors import InputError, RunError
 from safeclone.experts.base import Expert
 from safeclone.network import Weights, network_of
@@ -68,13 +68,12 @@ class Trainer:
         self.coverage = Coverage(self.system, data[0]) if data else None
 
         # Both of these compile for a while, and neither needs the other.
-        with ThreadPoolExecutor(1) as thread:
-            backup = thread.submit(self._learn_backup)
-            self.teacher = self._teacher()
-            self._backup = backup.result()
+        self.teacher, self._backup = together(
+            [self._teacher, self._learn_backup], threads=not self.system.black_box
+        )
         sets = self._sets(self._backup)
         self.recovered = sets and checks.check_recovery(task, sets)
-        self.problem = fitting.problem_for(sets and sets.projection)
+        self.problem = fitting.problem_for(sets and sets.projection, settings.reach)
         self.method = fitting.build_method(settings, self.problem)
 
     def init(self) -> TrainState:

@@ -116,7 +116,9 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
     slippery = Disturbance(scale={"grip": SLIPPERY})
     banks = {
         "slippery": Bank(
-            disturbance=slippery, description="The nominal starts, with 10% less grip."
+            episodes=4000,
+            disturbance=slippery,
+            description="The nominal starts, with 10% less grip.",
         )
     }
     if is_benchmark:
@@ -130,7 +132,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         # Elsewhere a sharp bend can enter the horizon at once, and takes longer to solve for.
         expert=MPC(cost, terminal_cost)
         if is_benchmark
-        else MPC(cost, terminal_cost, stiffness=4, iterations=6),
+        else MPC(cost, terminal_cost, stiffness=4, iterations=10),
         cost=cost,
         terminal_cost=terminal_cost,
         objective=lambda state, _, after: state[3] - after[3],
