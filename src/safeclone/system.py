@@ -41,6 +41,8 @@ class System:
             never go there. A box or a function of a key; by default `starts`.
         preferences: like `constraints`, and enforced in training, but breaking one does not
             count as a violation. A speed limit, for example.
+        margin_units: one unit of margin, in the limit's own terms, for some constraints or
+            preferences by name. By default it is the limit's typical change in one step.
         features: maps a state to the network's input. It is exported with the policy.
         model: a cheaper or differentiable stand-in for `step`, used by the filter and the MPC.
             Results are always measured on `step`.
@@ -61,6 +63,7 @@ class System:
         uncertainty: Mapping[str, tuple[float, float]] | None = None,
         operating_range: Box | Sampler | None = None,
         preferences: Constraints | None = None,
+        margin_units: Mapping[str, float] | None = None,
         features: Callable[[State], Array] | None = None,
         model: Callable[..., State] | None = None,
         black_box: bool = False,
@@ -95,6 +98,13 @@ class System:
         )
         if not self.constraint_names:
             raise InputError("constraints returned no values.")
+        self.limit_names = self.constraint_names + self.preference_names
+        self.margin_units = dict(margin_units or {})
+        for name, unit in self.margin_units.items():
+            if name not in self.limit_names:
+                raise unknown("limit in margin_units", name, self.limit_names)
+            if not 0 < unit < np.inf:
+                raise InputError(f"margin_units must be positive, but {name!r} has {unit}.")
 
     def limits(self, state: State) -> Float[Array, " constraints+preferences"]:
         """Everything that training keeps at or below 0: constraints, then preferences."""
@@ -174,10 +184,11 @@ class System:
 
     @cached_property
     def limit_change(self) -> np.ndarray:
-        """The SD of each limit's change in one step: the unit of margins, so that none is tuned."""
+        """Each limit's unit of margin: the SD of its change in one step, unless it is given."""
         before, _, after = self.transitions
         spread = _spread(self.limit_values(before), self.limit_values(after))
-        return np.where(spread > 0, spread, np.float32(1))
+        pairs = zip(self.limit_names, spread, strict=True)
+        return np.array([self.margin_units.get(name, sd or 1) for name, sd in pairs], np.float32)
 
 
 def _spread(before: np.ndarray, after: np.ndarray) -> np.ndarray:

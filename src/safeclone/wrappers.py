@@ -82,6 +82,7 @@ def _wrapped(system: System, suffixes: list[str], actuator: Actuator) -> System:
         actions=system.actions,
         params={name: float(value) for name, value in system.params.items()},
         uncertainty=system.uncertainty,
+        margin_units=system.margin_units,
         features=lambda state: jnp.concatenate([jnp.ravel(system.features(state[:n])), state[n:]]),
         black_box=system.black_box,
         dt=system.dt,

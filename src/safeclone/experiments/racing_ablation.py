@@ -18,7 +18,7 @@ TITLE = "Racing without a filter: the ablation"
 
 ONE_STEP = {"safety_growth": 0, "safety_steps": 1}
 DUAL = {**ONE_STEP, "method": "primal-dual", "safety_weight": 0}
-RAW, FILTERED, FUSED, SINGLE, MATCHED, FIXED, REFRESHED, OURS = (
+RAW, FILTERED, FUSED, SINGLE, MATCHED, FIXED, REFRESHED, SCALED, OURS = (
     "Cloning, raw demonstrations",
     "Cloning, filtered demonstrations",
     "Fused",
@@ -26,6 +26,7 @@ RAW, FILTERED, FUSED, SINGLE, MATCHED, FIXED, REFRESHED, OURS = (
     "Fused, compute matched",
     "Interleaved, log, fixed",
     "Interleaved, log, refreshed",
+    "Fused, step η/(1 + λ)",
     "Ours: the default recipe",
 )
 # Settings, seeds, and the paper's violating episodes and lap time.
@@ -37,9 +38,9 @@ ROWS: dict[str, tuple[dict[str, Any], int, str, str]] = {
     MATCHED: ({"method": "fused"}, 6, "41/720", "5.192"),
     FIXED: ({"refresh": False}, 6, "44/720", "5.142"),
     REFRESHED: ({}, 6, "7/720", "5.139"),
-    "Fused, step η/(1 + λ)": ({"method": "fused", "normalise": True, **ONE_STEP}, 3, "271/360", "5.336"),
-    "Primal-dual, slow": ({**DUAL, "dual_rate": 1.0}, 3, "56/360", "5.201"),
-    "Primal-dual, fast": ({**DUAL, "dual_rate": 5.0}, 3, "46/360", "5.178"),
+    SCALED: ({"method": "fused", "normalise": True, **ONE_STEP}, 3, "271/360", "5.336"),
+    "Primal-dual, slow": ({**DUAL, "dual_rate": 10.0}, 3, "56/360", "5.201"),
+    "Primal-dual, fast": ({**DUAL, "dual_rate": 600.0}, 3, "46/360", "5.178"),
     "Interleaved, K = 7": ({"safety_growth": 0, "safety_steps": 7}, 3, "9/360", "5.150"),
     OURS: ({"recipe": "default"}, 3, "", ""),
 }  # fmt: skip
@@ -93,7 +94,8 @@ def run(study: Study) -> Iterator[Claim]:
     yield Claim(
         "A run-time filter makes the expert safer and slower",
         "5/40 at 5.168 s, then 0/40 at 5.221 s",
-        f"{soft}/{ILLUSTRATED} at {soft_lap:.3f} s, then {guarded}/{ILLUSTRATED} at {guarded_lap:.3f} s",
+        f"{soft}/{ILLUSTRATED} at {soft_lap:.3f} s, "
+        f"then {guarded}/{ILLUSTRATED} at {guarded_lap:.3f} s",
         guarded < soft and guarded_lap > soft_lap,
     )
     for claim, safer, other in (
@@ -104,7 +106,7 @@ def run(study: Study) -> Iterator[Claim]:
         ("A logarithmic budget is safer than one safety step", REFRESHED, SINGLE),
         ("Refreshed targets are safer than fixed ones", REFRESHED, FIXED),
         ("Interleaving is safer than the primal-dual method", REFRESHED, "Primal-dual, fast"),
-        ("Dividing the step by 1 + λ makes the fused penalty less safe", FUSED, "Fused, step η/(1 + λ)"),
+        ("Dividing the step by 1 + λ makes the fused penalty less safe", FUSED, SCALED),
     ):  # fmt: skip
         yield Claim(
             claim,

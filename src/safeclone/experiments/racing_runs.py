@@ -17,7 +17,7 @@ from safeclone.safety import learn_backup
 from safeclone.task import Task
 from safeclone.training import Settings, Trainer
 
-SOFT_EXPERT = {"margin": 0.5, "stiffness": 0.5, "iterations": 2, "tolerance": np.inf}
+SOFT_EXPERT = {"stiffness": 0.35, "tolerance": np.inf}
 QUICK = {"rounds": 2, "epochs": 2, "iterations": 128, "extra_rounds": 0, "validation_episodes": 0}
 ILLUSTRATED = 40
 
@@ -79,7 +79,7 @@ class Bench:
             "training",
             Settings(recipe="paper", **self.budget).model_dump(),  # type: ignore[arg-type]
             "The paper gives 300 epochs, 57 candidates and λ. The rest is ours: the network, Adam, "
-            "64 labels and 12 minibatches an epoch, and a learned backup.",
+            "64 labels and 24 minibatches an epoch, and a learned backup.",
         )
         self.margin = Settings(recipe="paper").margin
         self.episodes = study.choose(

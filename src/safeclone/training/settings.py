@@ -9,14 +9,18 @@ METHODS = get_args(MethodName)
 MAX_LABELS = 20_000_000
 MAX_SETS = 1_000_000
 
+SIZED = ("iterations", "episodes", "new_safety_states", "mining_episodes")
+STEPS_PER_EFFORT, MOST_EFFORT = 500, 4
+
 Share = Annotated[float, Field(ge=0, le=1)]
 
 PAPER = {
+    "effort": 1,
     "rounds": 30,
     "epochs": 10,
     "episodes": 64,
     "episode_steps": 10,
-    "iterations": 120,
+    "iterations": 240,
     "extra_rounds": 0,
     "range_share": 0.0,
     "safety_states": "labelled",
@@ -41,6 +45,7 @@ class Settings(BaseModel):
     seed: int = Field(0, ge=0)
     hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = Field((64, 64, 64), max_length=16)
 
+    effort: int = Field(0, ge=0, le=100)
     rounds: int = Field(12, ge=1, le=10_000)
     extra_rounds: int = Field(2, ge=0, le=10_000)
     epochs: int = Field(1, ge=1)
@@ -57,14 +62,14 @@ class Settings(BaseModel):
     safety_states: Literal["labelled", "unlabelled", "mined"] = "mined"
     new_safety_states: int = Field(1500, ge=1)
     filter_labels: bool = True
-    margin: float = Field(0.7, ge=0)
+    margin: float = Field(0.55, ge=0)
     robust: bool = True
     candidates: int = Field(36, ge=6, le=512)
     backup_steps: int = Field(1500, ge=1)
     mining_episodes: int = Field(1024, ge=1, le=100_000)
     validation_episodes: int = Field(512, ge=0, le=100_000)
 
-    safety_weight: float = Field(0.5, ge=0)
+    safety_weight: float = Field(1.0, ge=0)
     safety_growth: float = Field(0.1, ge=0, le=100)
     safety_steps: int = Field(0, ge=0, le=1000)
     reach: float = Field(0.1, ge=0)
@@ -91,6 +96,15 @@ class Settings(BaseModel):
             if count > limit:
                 raise ValueError(f"these settings need {count:,} {what}; the limit is {limit:,}")
         return self
+
+    def sized(self, steps: int) -> Self:
+        """With the budgets multiplied by `effort`, or else by one that suits episodes so long.
+
+        A long episode has more ground to cover, such as the bends of a long track.
+        """
+        effort = self.effort or min(-(-steps // STEPS_PER_EFFORT), MOST_EFFORT)
+        given = self.model_dump()
+        return type(self)(**given | {name: given[name] * effort for name in SIZED} | {"effort": 1})
 
     @property
     def corrects(self) -> bool:

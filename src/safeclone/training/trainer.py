@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from pydantic import ValidationError
 
 from safeclone import experts, seeds
 from safeclone.batching import together
@@ -44,8 +45,11 @@ class Trainer:
         data: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         self.task, self.system = task, task.system
-        self.settings = settings = settings or Settings()
         checks.check_task(task)
+        try:
+            self.settings = settings = (settings or Settings()).sized(task.steps)
+        except ValidationError as error:
+            raise InputError(f"The effort is too high. {error.errors()[0]['msg']}.") from error
         self.network = network_of(self.system)
         self._weights = self.network.init(seeds.stream(settings.seed, "weights"), settings.hidden)
         self._policy = Policy.trace(

@@ -30,7 +30,8 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
     """Drive `car` round `track` as fast as the MPCC does, and stay on it."""
     is_benchmark = track is None and car in (None, Car())
     car, track = car or Car(), track or l_shaped()
-    room = float(min(track.left.min(), track.right.min())) - car.half_width
+    usable = track.narrowed(car.half_width)
+    room = float(min(usable.left.min(), usable.right.min()))
     if room <= 0:
         raise InputError(
             f"The car is {2 * car.half_width:g} m wide, and does not fit the track's narrowest "
@@ -50,10 +51,10 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
 
     def constraints(state: State) -> dict[str, Array]:
         vx, _, _, s, e_y, e_psi = state[:6]
-        left, right = track.widths(s)
+        left, right = usable.widths(s)
         return {
-            "left edge": e_y + car.half_width - left,
-            "right edge": car.half_width - e_y - right,
+            "left edge": e_y - left,
+            "right edge": -e_y - right,
             "moving": 0.25 - vx,
             "facing forward": jnp.abs(e_psi) - np.pi / 2,
         }
@@ -76,7 +77,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         s = jnp.interp(unit[3], attention / attention[-1], track.knots[:, 0].astype(np.float32))
         top = jnp.minimum(1.3 * safe_speed(s)[0], 1.025 * car.speed_limit)
         vx = 0.5 + (top - 0.5) * jnp.sqrt(unit[0])
-        left, right = (0.91 * (side - car.half_width) for side in track.widths(s))
+        left, right = (0.91 * side for side in usable.widths(s))
         # What one step of full cornering can do to the heading sets the size of the upsets.
         spin = car.friction * GRAVITY / jnp.maximum(vx, 4.0)
         return jnp.stack([
@@ -101,6 +102,8 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         actions=car.actions,
         params={"grip": 1.0},
         uncertainty={"grip": (SLIPPERY, 1.0)},
+        # On a wide track, one step moves the car across too little of it to size a margin by.
+        margin_units=None if is_benchmark else dict.fromkeys(["left edge", "right edge"], room / 5),
         features=preview.features(track, reach, None if is_benchmark else speeds),
         dt=DT,
     )

@@ -1,17 +1,21 @@
 """The racing task, built from a settings file's `[task]` table and a track file."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
+from safeclone.batching import batched
 from safeclone.errors import InputError, unknown
-from safeclone.task import Task
+from safeclone.rollout import Trajectories
+from safeclone.task import Metric, Task
 from safeclone.tasks.racing.benchmark import racing
 from safeclone.tasks.racing.car import PRESETS, Car
 from safeclone.tasks.racing.track import Track
-from safeclone.tasks.racing.track_file import load_track
+from safeclone.tasks.racing.track_file import edge_judge, load_track
 
 FULL_SIZE_WIDTH = 5.0
 """A track at least this wide, in metres, gets the full-size car unless another is named."""
@@ -29,12 +33,31 @@ def task(car: str | Mapping[str, Any] | None = None, track: str | Path | None = 
     for key in changes.keys() - Car.model_fields.keys():
         raise unknown("parameter of the car", key, ["preset", *Car.model_fields])
     try:
-        return racing(Car(**{**PRESETS[preset].model_dump(), **changes}), road)
+        vehicle = Car(**{**PRESETS[preset].model_dump(), **changes})
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(
             f"The car's {first['loc'][0]} is {first['input']!r}. {first['msg']}."
         ) from error
+    race = racing(vehicle, road)
+    if track is None or road is None:
+        return race
+    return replace(
+        race, metrics={**race.metrics, "edge_clearance": _clearance(track, road, vehicle)}
+    )
+
+
+def _clearance(path: str | Path, track: Track, car: Car) -> Metric:
+    """The least room between the car's side and the file's own edges, not the fitted ones."""
+    judge = edge_judge(path, track)
+    room = batched(lambda state: judge(*track.to_world(*state[3:6])[:2], state[3]), chunk=2048)
+
+    def measure(episodes: Trajectories) -> np.ndarray:
+        states = episodes.states
+        values = room(states.reshape(-1, states.shape[2])).reshape(states.shape[:2])
+        return values.min(axis=1) - car.half_width
+
+    return Metric(measure, "m", np.min)
 
 
 def _suited_to(track: Track | None) -> str:

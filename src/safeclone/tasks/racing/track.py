@@ -1,7 +1,7 @@
 """A closed track as a chain of circular arcs, and the map between track and world frames."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -45,6 +45,16 @@ class Track:
         )
         points = complex(*self.origin[:2]) + np.cumsum([0, *chords])
         return np.stack([np.cumsum([0, *self.lengths]), points.real, points.imag, heading], axis=1)
+
+    def narrowed(self, radius: float) -> "Track":
+        """Where the centre of a disc may be. An edge at an angle to the line takes more room."""
+
+        def usable(side: np.ndarray, inward: np.ndarray) -> np.ndarray:
+            slope = np.abs(np.roll(side, -1) - side) / (self.lengths * (1 - inward * side))
+            return side - radius * np.hypot(1, np.maximum(slope, np.roll(slope, 1)))
+
+        left, right = usable(self.left, self.curvatures), usable(self.right, -self.curvatures)
+        return replace(self, left=left, right=right)
 
     def _arc(self, s: Array) -> tuple[Array, Array]:
         """The index of the arc at `s`, and the distance along it."""
