@@ -6,31 +6,31 @@ safety elsewhere is measured afterwards, like any other's.
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+import optax
 
 from safeclone import scpo, seeds
 from safeclone.errors import InputError
 from safeclone.policy import Policy
-from safeclone.rollout import NOMINAL, Disturbance, Trajectories, rollout
+from safeclone.rollout import NOMINAL, Disturbance, rollout
 from safeclone.safety.backup import scenarios
 from safeclone.task import Task
 from safeclone.training import probes
+from safeclone.training.objective import NOISE, WALL, Objective, least_margin
 
-ROUNDS, STEPS = 12, 6
-"""A round is this many steps of SCPO on a fresh sample of the policy's own states."""
+ROUNDS = 12
+"""A round is one step of SCPO, which projects the change that many steps of Adam propose."""
 EPISODES = 512
-NOISE = 0.05
-WALL = 0.7
-"""The loss pushes back on margins under this, in units of `System.limit_change`."""
-FLOOR = 0.4
+FLOOR = 0.1
 """An episode must keep this margin, or half of what it had if that is less."""
-STIFFNESS = 3.0
+_HANDED_OVER = optax.GradientTransformation(
+    lambda weights: jax.tree.map(jnp.zeros_like, weights), lambda _, step, __=None: (step, step)
+)
+"""An optimiser whose step is its state, so that each round can put its proposal there."""
 
 
 class TuningState(NamedTuple):
@@ -80,17 +80,20 @@ class Finetuner:
                 "Fine-tuning keeps a policy safe, and cannot make it so."
             )
         self.preferred = np.minimum(margins["nominal"][self.kept, count:].min(axis=0), 2 * WALL)
-        self.walls = np.concatenate([np.full(count, WALL), self.preferred + 0.1]).astype(np.float32)
-        self.unit = self.system.limit_change
-        costs = jax.jit(jax.vmap(self._objective))(*self.system.transitions)
-        self.scale = float(np.nanmean(np.abs(costs))) or 1.0
+        self.objective = Objective(task, policy, self.preferred)
         self.problem = scpo.Problem(
-            self._loss, self._constraints, policy.weights, map=map, bank_size=16, seed=seed
+            self.objective.loss,
+            self._constraints,
+            policy.weights,
+            map=map,
+            proposal=_HANDED_OVER,
+            bank_size=8,
+            seed=seed,
         )
 
     def init(self) -> TuningState:
         """The state before the first round."""
-        optimizer = scpo.init(self.problem, self._batch(self.start, 0))
+        optimizer = scpo.init(self.problem, self._sample(self.start, 0)[0])
         history = np.zeros((self.rounds + 1, 3))
         history[0] = (optimizer.loss, *self._validate(self.start))
         zero = np.zeros((), np.int32)
@@ -99,9 +102,13 @@ class Finetuner:
     def step(self, state: TuningState) -> TuningState:
         """One round."""
         optimizer, index = state.optimizer, int(state.round) + 1
-        batch = self._batch(self._policy(optimizer.weights), index)
-        for _ in range(STEPS):
-            optimizer, _ = scpo.step(self.problem, optimizer, batch)
+        policy = self._policy(optimizer.weights)
+        batch, minibatches = self._sample(policy, index)
+        change = self.objective.propose(policy.weights, minibatches, 1 - (index - 1) / self.rounds)
+        handed = jax.tree.unflatten(jax.tree.structure(optimizer.proposal), jax.tree.leaves(change))
+        # A least margin has kinks, so the curvature seen in one direction says little of the next.
+        optimizer = optimizer._replace(proposal=handed, curvature=0 * optimizer.curvature)
+        optimizer, _ = scpo.step(self.problem, optimizer, batch)
         history = np.array(state.history)
         history[index] = (optimizer.loss, *self._validate(self._policy(optimizer.weights)))
         state = state._replace(
@@ -158,13 +165,9 @@ class Finetuner:
             name: Group(system.sample_starts(rng, count), steps, disturbance)
             for name, disturbance in disturbances.items()
         }
-        wide = Group(system.sample_range(rng, 3 * count), short, NOMINAL)
-        run = rollout(system, self.start, *wide)
-        room = -(run.constraints / system.limit_change[None, None, : run.constraints.shape[2]])
-        return {
-            **groups,
-            "range": wide._replace(starts=wide.starts[room.min(axis=(1, 2)) >= WALL][: 2 * count]),
-        }
+        wide = system.sample_range(rng, 3 * count)
+        wide = wide[least_margin(task, self.start, wide) >= WALL][: 2 * count]
+        return {**groups, "range": Group(wide, short, NOMINAL)}
 
     def _margins(self, policy: Policy, name: str) -> np.ndarray:
         """The least margin of each episode (rows) to each limit."""
@@ -184,53 +187,12 @@ class Finetuner:
                 )
         return values
 
-    def _objective(self, state: Array, action: Array, after: Array) -> Array:
-        task = self.task
-        if task.objective:
-            return task.objective(state, action, after)
-        assert task.cost is not None
-        return task.cost(state, action)
-
-    def _batch(self, policy: Policy, index: int) -> Any:
-        """Starts, noise and parameters for the loss; and range states with their first actions."""
-        system, rng = self.system, seeds.stream(self.seed, "finetune", index)
-        count, steps = EPISODES // 2, 2 * self.task.horizon
-        runs = [rollout(system, policy, *self.groups["noisy"], rng)]
-        starts = np.resize(probes.visited(runs, count, rng), (count, len(system.states)))
-        noise = rng.normal(0, NOISE, (count, steps, len(system.actions))).astype(np.float32)
-        cases = scenarios(system)
-        params = {name: np.resize([case[name] for case in cases], count) for name in system.params}
-        wide = system.sample_range(rng, 4 * EPISODES)
-        return (starts, noise, params), wide, system.to_unit(self.start(wide))
-
-    def _loss(self, weights: Mapping[str, Any], batch: Any) -> Array:
-        system, act = self.system, partial(self.start.apply, weights)
-        episodes, wide, before = batch
-
-        def episode(start: Array, noise: Array, params: Any) -> Array:
-            def advance(state: Array, upset: Array) -> tuple[Array, Array]:
-                action = system.from_unit(system.to_unit(act(state)) + upset)
-                after = system.model(state, action, params)
-                excess = jax.nn.softplus(10 * (system.limits(after) / self.unit + self.walls)) / 10
-                penalty = STIFFNESS * jnp.sum(jnp.log1p(excess**2))
-                return after, self._objective(state, action, after) / self.scale + penalty
-
-            return jax.lax.scan(advance, start, noise)[1].mean()
-
-        # Far from where the policy drives, the objective says nothing, so it stays as trained.
-        drift = system.to_unit(jax.vmap(act)(wide)) - before
-        return jax.vmap(episode)(*episodes).mean() + DRIFT * jnp.mean(drift**2)
+    def _sample(self, policy: Policy, index: int) -> tuple[Any, Any]:
+        rng = seeds.stream(self.seed, "finetune", index)
+        run = rollout(self.system, policy, *self.groups["noisy"], rng)
+        return self.objective.sample(policy, probes.visited([run], 8 * EPISODES, rng), rng)
 
     def _validate(self, policy: Policy) -> tuple[int, int]:
         rng = seeds.stream(self.seed, "finetune", "validation")
-        runs: list[Trajectories] = probes.probe(
-            self.task, policy, None, rng, 8 * EPISODES, noise=NOISE, margin=0, robust=True
-        )
+        runs = probes.probe(self.task, policy, None, rng, 4 * EPISODES, NOISE, 0, robust=True)
         return probes.violations(runs)
-
-
-import os
-
-DRIFT = float(os.environ.get("DRIFT", 1))
-STIFFNESS = float(os.environ.get("STIFF", 3))
-WALL = float(os.environ.get("WALL", 0.7))

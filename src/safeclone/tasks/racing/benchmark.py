@@ -47,6 +47,8 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
     attention = np.cumsum(
         [0, *(track.lengths * (1 if is_benchmark else speeds**-3))], dtype=np.float32
     )
+    # On a wide track, one step moves the car across too little of it to size a margin by.
+    edge_unit = float(np.median(usable.left + usable.right)) / 12
     servo = [0.0] if car.steer_lag else []
 
     def constraints(state: State) -> dict[str, Array]:
@@ -102,8 +104,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         actions=car.actions,
         params={"grip": 1.0},
         uncertainty={"grip": (SLIPPERY, 1.0)},
-        # On a wide track, one step moves the car across too little of it to size a margin by.
-        margin_units=None if is_benchmark else dict.fromkeys(["left edge", "right edge"], room / 5),
+        margin_units=None if is_benchmark else {"left edge": edge_unit, "right edge": edge_unit},
         features=preview.features(track, reach, None if is_benchmark else speeds),
         dt=DT,
     )
