@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import casadi
 import jax
 import numpy as np
 import polars as pl
+from timing import Row, seconds
 
 from safeclone import seeds
 from safeclone.interop.casadi_model import from_casadi
@@ -20,17 +21,7 @@ from safeclone.tasks.racing.track_file import load_track
 STATES, ACTIONS = ["vx", "vy", "yaw_rate", "s", "e_y", "e_psi"], ["accel", "steer"]
 
 
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The median CPU time of `work`."""
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return float(np.median(times))
-
-
-def log_rows(folder: Path) -> Iterator[tuple[str, str, str]]:
+def log_rows(folder: Path) -> Iterator[Row]:
     system = System(
         step=lambda state, _: state,
         constraints=lambda state: state[0],
@@ -55,7 +46,7 @@ def log_rows(folder: Path) -> Iterator[tuple[str, str, str]]:
         yield f"The same with {form}", f"{seconds(partial(load_log, path, system), 1):.2f} s", ""
 
 
-def track_rows(folder: Path) -> Iterator[tuple[str, str, str]]:
+def track_rows(folder: Path) -> Iterator[Row]:
     path = folder / "track.csv"
     for radius, width, petals in ((25, 1.1, 9), (600, 5.0, 7)):
         angle = np.linspace(0, 2 * np.pi, 1100, endpoint=False)
@@ -67,7 +58,7 @@ def track_rows(folder: Path) -> Iterator[tuple[str, str, str]]:
         yield what, f"{seconds(partial(load_track, path)):.2f} s", ""
 
 
-def casadi_rows() -> Iterator[tuple[str, str, str]]:
+def casadi_rows() -> Iterator[Row]:
     x, u = casadi.SX.sym("x", 4), casadi.SX.sym("u", 2)
     slip = casadi.atan(casadi.tan(u[1]) / 2)
     velocity = x[3] * casadi.vertcat(casadi.cos(x[2] + slip), casadi.sin(x[2] + slip))
@@ -76,9 +67,9 @@ def casadi_rows() -> Iterator[tuple[str, str, str]]:
     for count in (100, 100_000):
         rng = seeds.stream("data benchmark", "casadi")
         given = [rng.uniform(-1, 1, (count, size)).astype(np.float32) for size in (4, 2)]
-        start = time.process_time()
+        start = time.perf_counter()
         compiled = jax.jit(jax.vmap(from_casadi(function))).lower(*given).compile()
-        compiling = time.process_time() - start
+        compiling = time.perf_counter() - start
         ours = seconds(lambda f=compiled, given=given: np.asarray(f(*given)), 9) / count
         peer = seconds(partial(function.map(count), *(casadi.DM(a.T) for a in given)), 9) / count
         yield (
@@ -88,7 +79,7 @@ def casadi_rows() -> Iterator[tuple[str, str, str]]:
         )
 
 
-def rows() -> Iterator[tuple[str, str, str]]:
+def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as temporary:
         yield from log_rows(Path(temporary))
         yield from track_rows(Path(temporary))

@@ -1,13 +1,13 @@
 """Closed-loop evaluation, the search and the report, for the racing task's cloning baseline."""
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from timing import Row, timed
 
 from safeclone import seeds, tasks
 from safeclone.evaluation import evaluate, gather, search, stress
@@ -21,12 +21,9 @@ from safeclone.training import Settings, Trainer
 PEER_EPISODES = 20
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float, str]:
-    """The result of `work`, the seconds that passed, and those with the CPU time as text."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    result = work()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    return result, wall, f"{wall:.2f} s ({cpu:.2f} s of CPU)"
+def took(work: Callable[[], Any]) -> tuple[Any, str]:
+    spent, result = timed(work)
+    return result, f"{spent:.2f} s"
 
 
 def loop_seconds(task: Task, policy: Policy) -> float:
@@ -48,10 +45,10 @@ def loop_seconds(task: Task, policy: Policy) -> float:
 
     starts = system.sample_starts(seeds.stream("evaluation benchmark"), PEER_EPISODES)
     run(starts[:1])
-    return timed(lambda: run(starts))[1] / PEER_EPISODES
+    return timed(lambda: run(starts))[0] / PEER_EPISODES
 
 
-def rows() -> Iterator[tuple[str, str, str]]:
+def rows() -> Iterator[Row]:
     task = tasks.load("racing", {}, None)
     trainer = Trainer(task, Settings(method="cloning"))
     state = trainer.init()
@@ -61,21 +58,21 @@ def rows() -> Iterator[tuple[str, str, str]]:
     recoverable = (trainer.filter(state) or build_filter(task)).recoverable
 
     fresh = tasks.load("racing", {}, None)  # Training has compiled the first task's plant.
-    first = timed(lambda: evaluate(fresh, policy, episodes=1, steps=1))[2]
+    first = took(lambda: evaluate(fresh, policy, episodes=1, steps=1))[1]
     yield "Compile the closed loop", first, ""
     peer = loop_seconds(task, policy)
     for episodes in (100, 1_000, 10_000, 100_000):
-        text = timed(lambda episodes=episodes: evaluate(fresh, policy, episodes=episodes))[2]
+        text = took(lambda episodes=episodes: evaluate(fresh, policy, episodes=episodes))[1]
         yield (
             f"Evaluate {episodes:,} nominal racing episodes",
             text,
             f"compiled steps, one episode at a time: {peer * episodes:.3g} s "
             f"(scaled from {PEER_EPISODES} episodes)",
         )
-    yield "Find the limits of noise, delay and grip", timed(lambda: stress(fresh, policy))[2], ""
+    yield "Find the limits of noise, delay and grip", took(lambda: stress(fresh, policy))[1], ""
 
     with tempfile.TemporaryDirectory() as folder:
-        found, _, text = timed(lambda: search(fresh, policy, recoverable))
+        found, text = took(lambda: search(fresh, policy, recoverable))
         files = found.save(folder)
         replayed = sum(
             evaluate(fresh, policy, read_table(file, task.system.states)).violating
@@ -87,8 +84,8 @@ def rows() -> Iterator[tuple[str, str, str]]:
             f"{replayed} of {len(files)} saved starts violate when replayed",
             "",
         )
-        evidence, _, text = timed(lambda: gather(task, policy, trainer.expert, recoverable))
+        evidence, text = took(lambda: gather(task, policy, trainer.expert, recoverable))
         yield "Gather all the evidence of a run", text, ""
         page, summary = Path(folder, "report.html"), trainer.summary(state)
-        text = timed(lambda: write_report(page, task, policy, evidence, summary))[2]
+        text = took(lambda: write_report(page, task, policy, evidence, summary))[1]
         yield "Write the report", f"{text}, {page.stat().st_size / 1e6:.1f} MB", ""

@@ -1,13 +1,13 @@
 """One call of the exported racing policy, in C and in onnxruntime, and the cost of exporting."""
 
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from timing import Row, seconds
 
 from safeclone import seeds, tasks
 from safeclone.export.onnx_model import IR_VERSION, OPSET
@@ -32,16 +32,6 @@ def untrained(task: Task) -> Policy:
         high=system.high,
         converters=task.converters,
     )
-
-
-def seconds(work: Callable[[], object], repeats: int = 7) -> float:
-    """The median CPU time of `work`."""
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return float(np.median(times))
 
 
 def bare_network(weights: list[np.ndarray]) -> bytes:
@@ -73,7 +63,7 @@ def one_call(session: onnxruntime.InferenceSession, states: np.ndarray) -> float
     return seconds(lambda: [session.run(None, feed) for feed in feeds]) / len(feeds)
 
 
-def rows() -> Iterator[tuple[str, str, str]]:
+def rows() -> Iterator[Row]:
     task = tasks.load("racing", {}, None)
     policy = untrained(task)
     states = task.system.sample_range(seeds.stream("export benchmark", "states"), 20_000)

@@ -8,18 +8,13 @@ import clarabel
 import jax
 import numpy as np
 from scipy import sparse
+from timing import Row, seconds
 
 from safeclone import seeds
 from safeclone.experiments import planning_problem as planning
 from safeclone.safety.convex import project_ellipsoid, project_polytope
 
 PEER_POINTS = 200
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    jax.block_until_ready(work())
-    return time.process_time() - start
 
 
 def with_clarabel(
@@ -34,20 +29,18 @@ def with_clarabel(
     identity, matrix = sparse.identity(points.shape[1], format="csc"), sparse.csc_matrix(matrix)
     cones = [cone(bounds.shape[1])]
     solver = clarabel.DefaultSolver(identity, -points[0], matrix, bounds[0], cones, settings)
-    start, nearest = time.process_time(), []
+    start, nearest = time.perf_counter(), []
     for point, bound in zip(points[:PEER_POINTS], bounds, strict=False):
         solver.update(q=-point, b=bound)
         nearest.append(solver.solve().x)
-    return (time.process_time() - start) / len(nearest), np.array(nearest)
+    return (time.perf_counter() - start) / len(nearest), np.array(nearest)
 
 
-def compare(
-    what: str, project: Callable, arguments: tuple, peer: tuple[float, np.ndarray]
-) -> tuple[str, str, str]:
+def compare(what: str, project: Callable, arguments: tuple, peer: tuple[float, np.ndarray]) -> Row:
     count = len(arguments[0])
     call = partial(jax.jit(project), *jax.device_put(arguments))
-    first = seconds(call)
-    ours = min(seconds(call) for _ in range(5))
+    first = seconds(call, 1)
+    ours = seconds(call, 5)
     error = abs(np.asarray(call())[:PEER_POINTS] - peer[1]).max()
     return (
         f"Project onto {what}, a point in a batch of {count:,}",
@@ -56,7 +49,7 @@ def compare(
     )
 
 
-def rows() -> Iterator[tuple[str, str, str]]:
+def rows() -> Iterator[Row]:
     rng = seeds.stream("projection benchmark")
     for count in (64, 10_000):
         _, free, upper, lower = planning.plans(planning.sample(rng, count).states)

@@ -1,24 +1,17 @@
 """SCPO: one projection against Clarabel, a step's growth with the weights, and the regression."""
 
-import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import clarabel
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from timing import Row, timed
 
 from safeclone import scpo, seeds
 from safeclone.experiments import scpo_regression
 from safeclone.scpo.region import Region, project
-
-
-def timed(work: Callable[[], object]) -> tuple[float, object]:
-    """The CPU seconds that `work` takes, and its result."""
-    start = time.process_time()
-    result = work()
-    return time.process_time() - start, result
 
 
 def conic(region: Region, pull: np.ndarray) -> np.ndarray:
@@ -46,7 +39,7 @@ def conic(region: Region, pull: np.ndarray) -> np.ndarray:
     return np.array(solver.solve().x[:width])
 
 
-def projection(width: int, count: int, repeats: int) -> tuple[str, str, str]:
+def projection(width: int, count: int, repeats: int) -> Row:
     rng, ours, peer, gaps = seeds.stream("scpo benchmark", width), [], [], []
     for _ in range(repeats):
         bank, values = rng.normal(0, 0.01, (width, 200)), -rng.uniform(0.001, 0.2, count)
@@ -65,7 +58,7 @@ def projection(width: int, count: int, repeats: int) -> tuple[str, str, str]:
     )
 
 
-def growth(size: int) -> tuple[str, str, str]:
+def growth(size: int) -> Row:
     """A step at a fixed width. Memory is NumPy's peak; XLA holds one more copy of the bank."""
     rates = jnp.linspace(0.1, 10, size)
     problem = scpo.Problem(
@@ -89,7 +82,7 @@ def growth(size: int) -> tuple[str, str, str]:
     )
 
 
-def regression() -> tuple[str, str, str]:
+def regression() -> Row:
     seconds, run = timed(lambda: scpo_regression.train("sliding", 0, 6000))
     others, paper = timed(lambda: scpo_regression.train("paper", 0, 6000, 0.03, 32))
     return (
@@ -99,7 +92,7 @@ def regression() -> tuple[str, str, str]:
     )
 
 
-def rows() -> Iterator[tuple[str, str, str]]:
+def rows() -> Iterator[Row]:
     yield projection(16, 128, 30)
     yield projection(64, 4096, 3)
     yield from map(growth, (10_000, 100_000, 1_000_000))

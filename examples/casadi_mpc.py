@@ -7,15 +7,19 @@ from safeclone.interop.casadi_model import casadi_step
 
 DT, HORIZON, SWING = 0.1, 15, 0.2
 
-x, u = ca.SX.sym("x", 4), ca.SX.sym("u")
-rate = ca.vertcat(x[1], u, x[3], -9.81 * ca.sin(x[2]) - u * ca.cos(x[2]))
-halfway = ca.substitute(rate, x, x + DT / 2 * rate)
-step = ca.Function("step", [x, u], [x + DT * halfway])
+
+def model():
+    """A function, since CasADi's symbols cannot be copied to the processes that label."""
+    x, u = ca.SX.sym("x", 4), ca.SX.sym("u")
+    rate = ca.vertcat(x[1], u, x[3], -9.81 * ca.sin(x[2]) - u * ca.cos(x[2]))
+    halfway = ca.substitute(rate, x, x + DT / 2 * rate)
+    return ca.Function("step", [x, u], [x + DT * halfway])
 
 
 class CraneMPC:
     def __init__(self):
-        plan, state, cost, swings = ca.SX.sym("plan", HORIZON), x, 0, []
+        step, x, plan = model(), ca.SX.sym("x", 4), ca.SX.sym("plan", HORIZON)
+        state, cost, swings = x, 0, []
         for action in ca.vertsplit(plan):
             state = step(state, action)
             cost += state[0] ** 2 + 0.2 * ca.sumsqr(state[1:]) + 0.02 * action**2
@@ -34,7 +38,7 @@ class CraneMPC:
 
 def task():
     system = sc.System(
-        step=casadi_step(step),
+        step=casadi_step(model()),
         constraints=lambda x: {"swing": abs(x[2]) - SWING},
         action_limits=(-3, 3),
         starts=([-3, 0, -0.05, 0], [3, 0, 0.05, 0]),

@@ -71,7 +71,7 @@ def test_actuators(black_box):
 def test_integration_has_its_order(order):
     def error(substeps):
         step = sc.discretize(lambda x, u: -x, 2.0, substeps=substeps, order=order)
-        return abs(float(step(jnp.ones(1), jnp.zeros(1), {})[0]) - np.exp(-2))
+        return abs(float(step(jnp.ones(1), jnp.zeros(1))[0]) - np.exp(-2))
 
     assert np.log2(error(5) / error(10)) == pytest.approx(order, abs=0.4)
 

@@ -58,7 +58,7 @@ def ipopt(solver, start):
     problem = ca.nlpsol("reference", "ipopt", {"x": ca.vec(actions), "f": total}, quiet)
     answer = problem(x0=0, lbx=[-1, -2] * HORIZON, ubx=[1, 2] * HORIZON)
     assert problem.stats()["success"]
-    return np.reshape(answer["x"], (HORIZON, 2)), float(answer["f"])
+    return answer["x"].full().reshape(HORIZON, 2), float(answer["f"])
 
 
 def test_plans_match_ipopt(system, mpc):

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 import safeclone as sc
 
-DT, POSITION, SPEED = 0.1, 5.0, 2.0
+DT, POSITION, SPEED = 0.1, 5.0, 1.5
 A, B = np.array([[1, DT], [0, 1]], np.float32), np.array([[DT**2 / 2], [DT]], np.float32)
 Q, R = np.diag([1.0, 1.0]).astype(np.float32), 0.1
 

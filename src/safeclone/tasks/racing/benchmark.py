@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 SLIPPERY = 0.9
+HORIZON = 20
 
 
 def racing(car: Car | None = None, track: Track | None = None) -> Task:
@@ -49,6 +50,8 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
     )
     # On a wide track, one step moves the car across too little of it to size a margin by.
     edge_unit = float(np.median(usable.left + usable.right)) / 12
+    # A car that cannot stop within the horizon would enter bends too fast, and brake inside them.
+    long_braking = car.speed_limit / car.max_brake > HORIZON * DT
     servo = [0.0] if car.steer_lag else []
 
     def constraints(state: State) -> dict[str, Array]:
@@ -66,7 +69,8 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         return (state[0] - safe_speed(state[3])[0]) / (car.max_brake * DT)
 
     def speeding(state: State) -> dict[str, Array]:
-        return {"speed limit": state[0] - (car.speed_limit + car.max_accel * DT / 2)}
+        limit = {"speed limit": state[0] - (car.speed_limit + car.max_accel * DT / 2)}
+        return limit | ({"braking distance": too_fast(state) - 1} if long_braking else {})
 
     def starts(key: PRNGKeyArray) -> State:
         low = jnp.array([0.5, 0, 0, 0, -0.3 * wide, -0.2, *servo])
@@ -77,7 +81,9 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         unit = jax.random.uniform(key, (7,))
         signed = 2 * unit - 1
         s = jnp.interp(unit[3], attention / attention[-1], track.knots[:, 0].astype(np.float32))
-        top = jnp.minimum(1.3 * safe_speed(s)[0], 1.025 * car.speed_limit)
+        top = jnp.minimum(
+            (1.05 if long_braking else 1.3) * safe_speed(s)[0], 1.025 * car.speed_limit
+        )
         vx = 0.5 + (top - 0.5) * jnp.sqrt(unit[0])
         left, right = (0.91 * side for side in usable.widths(s))
         # What one step of full cornering can do to the heading sets the size of the upsets.
@@ -96,7 +102,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         step=car.plant(track),
         model=car.model(track),
         constraints=constraints,
-        preferences=speeding if car.drive == "accel" else None,
+        preferences=speeding if car.drive == "accel" or long_braking else None,
         action_limits=car.action_limits,
         starts=starts,
         operating_range=operating_range,
@@ -141,7 +147,7 @@ def racing(car: Car | None = None, track: Track | None = None) -> Task:
         terminal_cost=terminal_cost,
         objective=lambda state, _, after: state[3] - after[3],
         steps=160 if is_benchmark else int(2.7 * np.sum(track.lengths / speeds) / DT) + 100,
-        horizon=12 if is_benchmark else 20,
+        horizon=12 if is_benchmark else HORIZON,
         terminal=None if is_benchmark else lambda state: too_fast(state) / 2 - 1,
         banks=banks,
         metrics={

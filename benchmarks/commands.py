@@ -1,0 +1,75 @@
+"""Whole commands, from the start of the process to its end."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from timing import Row, seconds, timed
+
+import safeclone as sc
+
+
+def command(cache: Path, *arguments: object) -> tuple[float, str]:
+    """The seconds that it takes, and those with its peak memory as text."""
+
+    def run() -> int:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "safeclone", *map(str, arguments)],
+            env={**os.environ, "SAFECLONE_CACHE": str(cache)},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        if process.returncode:
+            raise RuntimeError(f"{process.args} failed.")
+        return usage.ru_maxrss
+
+    spent, kilobytes = timed(run)
+    return spent, f"{spent:.1f} s, {kilobytes / 1e6:.2f} GB"
+
+
+def pipeline(folder: Path, ours: dict[str, float]) -> Row:
+    """The peer's labels and steps, as many as the run in `folder` took, and nothing else."""
+    from learning import fatrop_label, torch_step  # A child's peak memory would count PyTorch.
+
+    summary, task = json.loads((folder / "training.json").read_text()), sc.tasks.load("racing")
+    labels, steps = summary["labels"], summary["gradient_steps"]
+    inputs = np.random.default_rng(0).normal(size=(labels, 17)).astype(np.float32)
+    peer = labels * fatrop_label(task, 4)[0] + steps * torch_step(
+        inputs, inputs[:, :2], sc.Settings()
+    )
+    return (
+        f"The whole job: {labels:,} labels and {steps:,} steps",
+        "; ".join(
+            f"{spent:.0f} s {what} (**{peer / spent:.1f} times**)" for what, spent in ours.items()
+        ),
+        f"fatrop and PyTorch in one process: {peer:.0f} s, scaled up from a short run",
+    )
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        cache, run = folder / "cache", folder / "warm"
+        yield "`--help`", f"{seconds(lambda: command(cache, '--help'), 7):.2f} s", ""
+        train = cache, "train", "racing", "--out"
+        yield "`train racing`, empty compile cache", command(*train, folder / "cold")[1], ""
+        warm, text = command(*train, run)
+        yield "`train racing`, warm cache", text, ""
+        for episodes in (10_000, 100_000):
+            text = command(cache, "evaluate", run, "--episodes", episodes)[1]
+            yield f"`evaluate --episodes {episodes}`", text, ""
+        yield "`export`", command(cache, "export", run, "--c", folder / "c")[1], ""
+        for rows in (10_000, 100_000, 1_000_000):
+            log, rng = folder / f"{rows}.npz", np.random.default_rng(0)
+            states = rng.uniform([-5, -1.5], [5, 1.5], (rows, 2))
+            np.savez(log, states=states, actions=(-states @ [[2.6], [3.4]]).clip(-1, 1))
+            given = "train", "double-integrator", "--data", log, "--set", "rounds=3"
+            text = command(cache, *given, "--out", folder / f"log {rows}")[1]
+            yield f"`train double-integrator`, 3 rounds on a log of {rows:,} rows", text, ""
+        yield pipeline(run, {"with safety, evaluation and report": warm})
