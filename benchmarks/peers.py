@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from itertools import pairwise
 
 import casadi as ca
 import numpy as np
@@ -109,7 +110,7 @@ class Torch:
     def __init__(self, features: int, hidden: tuple[int, ...]) -> None:
         torch.set_num_threads(1)  # Layers this small are no faster on more.
         sizes, layers = [features, *hidden, 2], []
-        for pair in zip(sizes, sizes[1:], strict=False):
+        for pair in pairwise(sizes):
             layers += [torch.nn.Linear(*pair), torch.nn.Tanh()]
         self.network = torch.nn.Sequential(*layers[:-1])
         self.adam = torch.optim.Adam(self.network.parameters(), 3e-3, fused=True)

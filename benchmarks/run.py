@@ -1,4 +1,4 @@
-"""Print every benchmark as Markdown: `python benchmarks/run.py [NAME ...]`. Leave the machine idle."""
+"""Print every benchmark as Markdown: `python benchmarks/run.py [NAME ...]`."""
 
 import importlib
 import os
