@@ -66,7 +66,7 @@ class Trajectories:
     @property
     def violating(self) -> Bool[np.ndarray, " episodes"]:
         """Whether any state of the episode is unsafe."""
-        return (self.constraints > 0).any(axis=(1, 2))
+        return np.asarray((self.constraints > 0).any(axis=(1, 2)))
 
     def __len__(self) -> int:
         return len(self.states)
@@ -131,4 +131,4 @@ def predict(
         state = system.model(state, action, params)
         return state, (state, action)
 
-    return jax.lax.scan(advance, state, np.arange(steps))[1]
+    return jax.lax.scan(advance, state, jnp.arange(steps))[1]

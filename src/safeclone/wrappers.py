@@ -43,7 +43,7 @@ def with_delay(system: System, steps: int) -> System:
 def _positive(system: System, values: ArrayLike, name: str) -> np.ndarray:
     array = np.asarray(values, np.float32)
     if array.shape not in ((), system.low.shape) or not (array > 0).all():
-        raise InputError(f"{name} must be one positive number or one for each action: {values}.")
+        raise InputError(f"{name} must be one positive number or one for each action: {array}.")
     return np.broadcast_to(array, system.low.shape)
 
 

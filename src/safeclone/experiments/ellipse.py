@@ -83,7 +83,7 @@ def _fused(study: Study, weights: tuple[int, ...], length: int, gap: float) -> I
         "stable while η(1 + λ)(1 + h) < 2",
         f"late steps of at most {stable.max():.1g} at 0.9 times the limit, and of at least "
         f"{unstable.min():.2g} at 1.5 times",
-        stable.max() < TOLERANCE and (unstable > predicted).all(),
+        bool(stable.max() < TOLERANCE and (unstable > predicted).all()),
     )
 
 
@@ -148,7 +148,7 @@ def _offsets(study: Study, length: int) -> Iterator[Claim]:
         "A decaying rate removes that offset",
         "removed",
         f"{decayed[0]:.2g} by the recipe, and {decayed[1]:.2g} if it decays over 4 times as long",
-        decayed[1] < decayed[0] < offsets[0] and decayed[1] < offsets[0] / 10,
+        bool(decayed[1] < decayed[0] < offsets[0] and decayed[1] < offsets[0] / 10),
     )
 
 

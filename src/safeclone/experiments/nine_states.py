@@ -246,9 +246,9 @@ def _draw_track(axes: Axes, states: NineStates) -> None:
         axes.plot(*_to_world(edge).T, color=GREEN, linewidth=0.5)
     line = states.tracker.line.points[:, :6]
     axes.plot(*_to_world(np.r_[line, line[:1]]).T, color=GREY, linewidth=0.8)
-    for number, place in enumerate(_to_world(line[states.steps] + states.deviations), 1):
+    for number, (x, y) in enumerate(_to_world(line[states.steps] + states.deviations), 1):
         disc = {"boxstyle": "circle,pad=0.15", "facecolor": "w", "linewidth": 0.5}
-        axes.text(*place, str(number), ha="center", va="center", fontsize=7, bbox=disc)
+        axes.text(x, y, str(number), ha="center", va="center", fontsize=7, bbox=disc)
 
 
 def _draw_window(axes: Axes, states: NineStates, index: int) -> None:

@@ -134,7 +134,7 @@ def nine_states(line: RaceLine) -> NineStates:
     """At nine places, the first random perturbation whose label is unsafe by `LABEL_GAP`."""
     tracker, rng = Tracker(line), seeds.stream("nine states")
     steps = np.arange(9) * LAP_STEPS // 9
-    rows = [_perturb(tracker, at, rng) for at in steps]
+    rows = [_perturb(tracker, at, rng) for at in steps.tolist()]
     deviations, best, *lessons = (np.array(column) for column in zip(*rows, strict=True))
     return NineStates(tracker, steps, deviations, Lessons(*lessons), best)
 

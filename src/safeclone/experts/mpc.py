@@ -94,7 +94,7 @@ class Solver:
         reach, count = horizon, iterations or self.mpc.iterations
         if previous is None:
             shapes = ((horizon + 1, n), (horizon, m), (horizon, m, 1 + n), (), ())
-            previous = Plan(*(np.zeros((len(states), *shape), np.float32) for shape in shapes))
+            previous = Plan._make(np.zeros((len(states), *shape), np.float32) for shape in shapes)
             reach, count = FIRST_REACH, count + horizon + 10
         rows = (np.asarray(states, np.float32), previous)
         return in_chunks(lambda rows: self._run(*rows, reach, count), rows, chunk_size(64))
@@ -150,7 +150,8 @@ class Solver:
         points = jnp.concatenate([plan.states[:-1], plan.actions], axis=1)
         active = (jnp.arange(self.mpc.horizon) < reach)[:, None, None, None]
         jacobians = _jacobian(self._next, points)
-        jacobians = jnp.where(active, jacobians, jnp.eye(*jacobians.shape[1:3])[None, :, :, None])
+        still = jnp.eye(jacobians.shape[1], jacobians.shape[2])[None, :, :, None]
+        jacobians = jnp.where(active, jacobians, still)
 
         slopes = _jacobian(self.residuals, plan.states)
         sides = jnp.concatenate([_over(self.residuals, plan.states)[:, :, None], slopes], axis=2)

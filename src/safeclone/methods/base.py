@@ -50,6 +50,10 @@ class Info(NamedTuple):
     """The share of safety states whose output was not safe, when last projected."""
 
 
+Scalar = Any
+"""A field that is given as a number, and that `scalar` turns into an array."""
+
+
 def scalar(value: ArrayLike) -> Array:
     """A setting as an array, so that changing it causes no new trace."""
     return jnp.asarray(value, float)
@@ -124,8 +128,8 @@ def shortfall(outputs: Outputs, targets: Outputs) -> tuple[Array, Array]:
 class Budget(eqx.Module):
     """Steps in a safety block: K_t = constant + ceil(growth · log(t + 2))."""
 
-    growth: Array = eqx.field(default=0.0, converter=scalar)
-    constant: Array = eqx.field(default=0, converter=scalar)
+    growth: Scalar = eqx.field(default=0.0, converter=scalar)
+    constant: Scalar = eqx.field(default=0, converter=scalar)
 
     def __call__(self, iteration: Array) -> Array:
         logarithm = jnp.log(scalar(iteration) + 2)

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from safeclone.methods.base import Budget, Info, Method, MethodState, Outputs, scalar, shortfall
+from safeclone.methods.base import (
+    Budget,
+    Info,
+    Method,
+    MethodState,
+    Outputs,
+    Scalar,
+    scalar,
+    shortfall,
+)
 
 _Carry = tuple[MethodState, Outputs, Info]
 
@@ -26,8 +35,8 @@ class Interleaved(Method):
     """
 
     budget: Budget = eqx.field(default_factory=lambda: Budget(growth=1.0))
-    safety_weight: Array = eqx.field(default=1.0, converter=scalar)
-    safety_rate: Array | None = eqx.field(
+    safety_weight: Scalar = eqx.field(default=1.0, converter=scalar)
+    safety_rate: Scalar | None = eqx.field(
         default=None, converter=lambda rate: None if rate is None else scalar(rate)
     )
     refresh: bool = eqx.field(default=True, static=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from safeclone.methods.base import Budget, Info, Method, MethodState, safety_loss, scalar
+from safeclone.methods.base import Budget, Info, Method, MethodState, Scalar, safety_loss, scalar
 
 
 class Fused(Method):
@@ -22,7 +22,7 @@ class Fused(Method):
     """
 
     budget: Budget = eqx.field(default_factory=lambda: Budget(constant=1))
-    safety_weight: Array = eqx.field(default=1.0, converter=scalar)
+    safety_weight: Scalar = eqx.field(default=1.0, converter=scalar)
     normalise: bool = eqx.field(default=False, static=True)
 
     def _update(
@@ -51,8 +51,8 @@ class PrimalDual(Fused):
         dual_rate: the multiplier rises by this times Φ each iteration.
     """
 
-    safety_weight: Array = eqx.field(default=0.0, converter=scalar)
-    dual_rate: Array = eqx.field(default=1.0, converter=scalar)
+    safety_weight: Scalar = eqx.field(default=0.0, converter=scalar)
+    dual_rate: Scalar = eqx.field(default=1.0, converter=scalar)
 
     def _update(
         self, state: MethodState, batch: Any, draw: Callable[[ArrayLike], Any], rate: Array

@@ -33,7 +33,7 @@ Preference = Callable[[Weights, Float[Array, "steps n"], Any], Array]
 def scenarios(system: System, robust: bool = True) -> list[Params]:
     """The nominal parameters, then the corners of the declared uncertainty."""
     ranges = system.uncertainty if robust else {}
-    found = [system.params]
+    found: list[Params] = [system.params]
     for corner in product(*ranges.values()):
         params = {**system.params, **dict(zip(ranges, map(np.float32, corner), strict=True))}
         if params not in found:
@@ -80,8 +80,8 @@ def learn_weights(
     pool = np.concatenate([system.sample_range(rng, 28672), system.sample_starts(rng, 4096)])
     cases = jax.tree.map(lambda *values: np.array(values), *scenarios(system))
     picks = rng.integers(len(scenarios(system)), size=len(pool))
-    pool = rng.permutation(pool), jax.tree.map(lambda values: values[picks], cases)
-    batches = jax.tree.map(lambda rows: rows.reshape(-1, BATCH, *rows.shape[1:]), pool)
+    drawn = rng.permutation(pool), jax.tree.map(lambda values: values[picks], cases)
+    batches = jax.tree.map(lambda rows: rows.reshape(-1, BATCH, *rows.shape[1:]), drawn)
     return _learner(task, preference)(initial_weights(task, seed), batches, steps, data)
 
 

@@ -113,7 +113,7 @@ def fit(
                 half[:] = rng.choice(unsafe, half.shape)
         padded = np.pad(burst, (0, BURST - len(burst))).astype(np.float32)
         counts = np.array([len(burst), dense, guarded.size], np.int32)
-        state, loss = _burst(method, state, data, picks, safety, padded, counts)
+        state, loss = _burst(method, state, data, (picks, safety, padded), counts)
         total += float(loss)
     return state, total / len(rates)
 
@@ -123,12 +123,10 @@ def _burst(
     method: Method,
     state: MethodState,
     data: Any,
-    picks: Array,
-    safety: Array,
-    rates: Array,
-    counts: Array,
+    schedule: tuple[Any, Any, Any],
+    counts: Any,
 ) -> tuple[MethodState, Array]:
-    iterations, dense, stored = counts
+    (picks, safety, rates), (iterations, dense, stored) = schedule, counts
     if hasattr(method, "safety_weight"):
         weight = jnp.where(stored > 0, method.safety_weight, 0)
         method = eqx.tree_at(lambda method: method.safety_weight, method, weight)

@@ -42,40 +42,42 @@ class Settings(BaseModel):
 
     method: MethodName = "interleaved"
     recipe: Literal["default", "paper"] = "default"
-    seed: int = Field(0, ge=0)
-    hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = Field((64, 64, 64), max_length=16)
+    seed: int = Field(default=0, ge=0)
+    hidden: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = Field(
+        default=(64, 64, 64), max_length=16
+    )
 
-    effort: int = Field(0, ge=0, le=100)
-    rounds: int = Field(12, ge=1, le=10_000)
-    extra_rounds: int = Field(2, ge=0, le=10_000)
-    epochs: int = Field(1, ge=1)
-    iterations: int = Field(1024, ge=1)
-    batch: int = Field(128, ge=1, le=65_536)
-    learning_rate: float = Field(5e-3, gt=0)
+    effort: int = Field(default=0, ge=0, le=100)
+    rounds: int = Field(default=12, ge=1, le=10_000)
+    extra_rounds: int = Field(default=2, ge=0, le=10_000)
+    epochs: int = Field(default=1, ge=1)
+    iterations: int = Field(default=1024, ge=1)
+    batch: int = Field(default=128, ge=1, le=65_536)
+    learning_rate: float = Field(default=5e-3, gt=0)
 
-    episodes: int = Field(128, ge=1, le=65_536)
-    episode_steps: int = Field(24, ge=1)
+    episodes: int = Field(default=128, ge=1, le=65_536)
+    episode_steps: int = Field(default=24, ge=1)
     range_share: Share = 0.375
     expert_share: Share = 0.5
     log_only: bool = True
 
     safety_states: Literal["labelled", "unlabelled", "mined"] = "mined"
-    new_safety_states: int = Field(1500, ge=1)
+    new_safety_states: int = Field(default=1500, ge=1)
     filter_labels: bool = True
-    margin: float = Field(0.55, ge=0)
+    margin: float = Field(default=0.55, ge=0)
     robust: bool = True
-    candidates: int = Field(36, ge=6, le=512)
-    backup_steps: int = Field(1500, ge=1)
-    mining_episodes: int = Field(1024, ge=1, le=100_000)
-    validation_episodes: int = Field(512, ge=0, le=100_000)
+    candidates: int = Field(default=36, ge=6, le=512)
+    backup_steps: int = Field(default=1500, ge=1)
+    mining_episodes: int = Field(default=1024, ge=1, le=100_000)
+    validation_episodes: int = Field(default=512, ge=0, le=100_000)
 
-    safety_weight: float = Field(1.0, ge=0)
-    safety_growth: float = Field(0.1, ge=0, le=100)
-    safety_steps: int = Field(0, ge=0, le=1000)
-    reach: float = Field(0.1, ge=0)
+    safety_weight: float = Field(default=1.0, ge=0)
+    safety_growth: float = Field(default=0.1, ge=0, le=100)
+    safety_steps: int = Field(default=0, ge=0, le=1000)
+    reach: float = Field(default=0.1, ge=0)
     refresh: bool = True
     normalise: bool = False
-    dual_rate: float = Field(1.0, ge=0)
+    dual_rate: float = Field(default=1.0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -104,7 +106,8 @@ class Settings(BaseModel):
         """
         effort = self.effort or min(-(-steps // STEPS_PER_EFFORT), MOST_EFFORT)
         given = self.model_dump()
-        return type(self)(**given | {name: given[name] * effort for name in SIZED} | {"effort": 1})
+        larger = {name: given[name] * effort for name in SIZED}
+        return self.model_validate(given | larger | {"effort": 1})
 
     @property
     def corrects(self) -> bool:

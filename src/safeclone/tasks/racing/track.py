@@ -63,7 +63,7 @@ class Track:
         if np.allclose(self.lengths, self.lengths[0]):
             index = (s * float(1 / self.lengths[0])).astype(jnp.int32).clip(0, len(starts) - 1)
         else:
-            index = sum((s >= start).astype(jnp.int32) for start in starts[1:])
+            index = jnp.asarray(sum((s >= start).astype(jnp.int32) for start in starts[1:]))
         return index, s - _at(starts, index)
 
     def frame(self, s: Array) -> tuple[Array, Array, Array, Array]:
