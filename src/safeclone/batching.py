@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -11,6 +11,12 @@ import numpy as np
 from safeclone.machine import cores
 
 _GPU_FACTOR = 16
+
+ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+"""Compiler options. Small operations lose by being split over cores; whole chunks gain."""
 
 
 def chunk_size(on_cpu: int) -> int:
@@ -27,7 +33,7 @@ def batched(
     causes a new trace. Results are NumPy arrays.
     """
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=ONE_THREAD)
     def run(common: Any, rows: Any) -> Any:
         return jax.vmap(lambda row: function(*common, *row))(rows)
 

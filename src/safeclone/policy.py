@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
@@ -102,11 +103,14 @@ class Policy:
         """The action for one state, or the actions for a batch."""
         return self._program.act(states, self._device_weights)
 
+    @property
+    def pure(self) -> Callable[[Float[Array, " n"]], Float[Array, " m"]]:
+        """The policy for one state, as a pytree that can be passed to a compiled function."""
+        return Partial(self._program.act.one, self._device_weights)
+
     def apply(self, weights: Mapping[str, Any], state: Float[Array, " n"]) -> Float[Array, " m"]:
         """The action for one state under other weights, for use in `jit`, `vmap` and `grad`."""
-        if jnp.shape(state) != (len(self.states),):
-            raise InputError(f"Expected shape ({len(self.states)},), not {jnp.shape(state)}.")
-        return self._program.act.graph(self._matching(weights), jnp.asarray(state, jnp.float32))
+        return self._program.act.one(self._matching(weights), state)
 
     def with_weights(self, weights: PyTree) -> "Policy":
         """A copy with other weights, given like `.weights` or as the pytree that was traced.

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -11,10 +12,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from safeclone import seeds
+from safeclone.batching import ONE_THREAD, chunk_size, in_chunks
 from safeclone.errors import InputError, unknown
 from safeclone.system import Action, Params, State, System
 
 Controller = Callable[[Float[np.ndarray, "episodes n"]], Float[np.ndarray, "episodes m"]]
+_BLOCK = 8
+"""Steps to a compiled call, so that no length of episode causes a new trace."""
 
 
 @dataclass(frozen=True)
@@ -85,32 +89,95 @@ def rollout(
     disturbance: Disturbance = NOMINAL,
     rng: np.random.Generator | None = None,
 ) -> Trajectories:
-    """Drive the plant from each start. `controller` is called once a step with every episode."""
+    """Drive the plant from each start. `controller` is called once a step with every episode.
+
+    A controller may instead offer `pure`, a JAX `Partial` of one state, as a `Policy` does. Then
+    the loop is compiled with it, unless the plant is a black box or there is a delay.
+    """
     rng = rng or seeds.stream("rollout")
-    params = disturbance.params(system)
-    state = np.asarray(starts, np.float32)
-    states = np.empty((steps + 1, *state.shape), np.float32)
-    actions = np.empty((steps, len(state), len(system.actions)), np.float32)
-    chosen: deque[np.ndarray] = deque(maxlen=disturbance.delay + 1)
+    starts, params = np.asarray(starts, np.float32), disturbance.params(system)
 
-    def noisy(values: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-        return values + deviation * rng.standard_normal(values.shape, np.float32)
+    def draw(level: float, unit: Callable[[], np.ndarray], width: int) -> np.ndarray:
+        shape = len(starts), -(-steps // _BLOCK) * _BLOCK, width
+        if not level:
+            return np.broadcast_to(np.float32(0), shape)
+        return rng.standard_normal(shape, np.float32) * np.float32(level) * unit()
 
-    states[0] = state
-    for t in range(steps):
-        if disturbance.sensor_noise:
-            state = noisy(state, disturbance.sensor_noise * system.step_change)
-        chosen.append(np.clip(controller(state), system.low, system.high))
-        action = chosen[0]
-        if disturbance.action_noise:
-            action = noisy(action, disturbance.action_noise * (system.high - system.low) / 2)
-        actions[t] = action.clip(system.low, system.high)
-        states[t + 1] = state = system.advance(params, states[t], actions[t])
+    noise = (
+        draw(disturbance.sensor_noise, lambda: system.step_change, len(system.states)),
+        draw(disturbance.action_noise, lambda: (system.high - system.low) / 2, len(system.low)),
+    )
+    pure = getattr(controller, "pure", None)
+    if pure is None or system.black_box or disturbance.delay:
+        act = _delayed(controller, disturbance.delay)
+        advance = partial(system.advance, params)
 
+        def block(state: np.ndarray, *noises: np.ndarray) -> Any:
+            after, action = _step(system, act, advance, state, *(part[:, 0] for part in noises))
+            return after, (after[:, None], action[:, None])
+
+        reached, actions = _in_blocks(block, 1, steps, (starts, *noise))
+    else:
+        run = partial(_in_blocks, partial(_compiled(system), pure, params), _BLOCK, steps)
+        reached, actions = in_chunks(run, (starts, *noise), chunk_size(256))
+
+    states = np.concatenate([starts[:, None], reached], axis=1)
     values = system.constraint_values(states.reshape(-1, states.shape[2]))
-    values = values.reshape(steps + 1, len(state), len(system.constraint_names))
-    values[np.isnan(values) | ~np.isfinite(states).all(axis=2, keepdims=True)] = np.inf
-    return Trajectories(*(array.swapaxes(0, 1) for array in (states, actions, values)))
+    values = values.reshape(len(starts), steps + 1, len(system.constraint_names))
+    if not np.isfinite(states).all():
+        values[~np.isfinite(states).all(axis=2)] = np.inf
+    values[np.isnan(values)] = np.inf
+    return Trajectories(states, actions, values)
+
+
+def _step(
+    system: System, act: Callable[..., Any], advance: Callable[..., Any], state: Any, *noise: Any
+) -> tuple[Any, Any]:
+    """The next state and the applied action: for a NumPy batch, or for one state in JAX."""
+    misread, jitter = noise
+    action = act(state + misread)
+    if action.shape != jitter.shape:  # One action would be broadcast to every episode.
+        raise InputError(
+            f"A controller maps a batch of states to a batch of actions. For shape "
+            f"{state.shape} it must give {jitter.shape}, but gave {action.shape}."
+        )
+    action = (action.clip(system.low, system.high) + jitter).clip(system.low, system.high)
+    return advance(state, action), action
+
+
+def _in_blocks(
+    block: Callable[..., Any], length: int, steps: int, rows: tuple[np.ndarray, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states reached and the actions, from calls that each take `length` steps."""
+    state, *noise = rows
+    found = [np.empty((len(state), steps, part.shape[2]), np.float32) for part in noise]
+    for at in range(0, steps, length):
+        state, pieces = block(state, *(part[:, at : at + length] for part in noise))
+        for whole, piece in zip(found, pieces, strict=True):
+            whole[:, at : at + length] = np.asarray(piece)[:, : steps - at]
+    return found[0], found[1]
+
+
+@lru_cache(maxsize=8)
+def _compiled(system: System) -> Callable[..., Any]:
+    def block(act: Callable[[State], Action], params: Params, state: State, *noise: Array) -> Any:
+        def advance(state: State, noise: Any) -> tuple[State, tuple[State, Action]]:
+            step = _step(system, act, lambda x, u: system.step(x, u, params), state, *noise)
+            return step[0], step
+
+        return jax.lax.scan(advance, state, noise)
+
+    return jax.jit(jax.vmap(block, (None, None, 0, 0, 0)), compiler_options=ONE_THREAD)
+
+
+def _delayed(controller: Controller, delay: int) -> Controller:
+    chosen: deque[np.ndarray] = deque(maxlen=delay + 1)
+
+    def act(states: np.ndarray) -> np.ndarray:
+        chosen.append(np.array(controller(states), np.float32))
+        return chosen[0]
+
+    return act
 
 
 def predict(

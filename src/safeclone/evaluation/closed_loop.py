@@ -105,22 +105,7 @@ def run_blocks(
             else controller
         )
         rng = seeds.stream("evaluation", "noise", at)
-        yield rollout(system, _checked(system, act), part, steps, disturbance, rng)
-
-
-def _checked(system: System, controller: Controller) -> Controller:
-    """Without this, NumPy would broadcast one action to every episode."""
-
-    def act(states: np.ndarray) -> np.ndarray:
-        actions = np.asarray(controller(states))
-        if actions.shape != (expected := (len(states), len(system.actions))):
-            raise InputError(
-                f"A controller maps a batch of states to a batch of actions. For shape "
-                f"{states.shape} it must give {expected}, but gave {actions.shape}."
-            )
-        return actions
-
-    return act
+        yield rollout(system, act, part, steps, disturbance, rng)
 
 
 def _resolve(task: Task, bank: str | Bank | ArrayLike) -> tuple[str, Bank]:

@@ -67,6 +67,12 @@ class Function:
         """The outputs for one input vector or a batch of them."""
         return on_rows(lambda rows: self._compiled(weights or {}, rows), x, len(self.inputs))
 
+    def one(self, weights: Tensors, x: Array) -> Array:
+        """The outputs for one input vector, inside JAX."""
+        if jnp.shape(x) != (len(self.inputs),):
+            raise InputError(f"Expected shape ({len(self.inputs)},), not {jnp.shape(x)}.")
+        return self.graph(weights, jnp.asarray(x, jnp.float32))
+
     def check(self, weights: Tensors) -> None:
         """Raise `InputError` unless the graph is sound and matches the signals."""
         self.graph.check(weights)

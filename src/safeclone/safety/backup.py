@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from safeclone import seeds
+from safeclone.batching import ONE_THREAD
 from safeclone.network import Network, Weights, mlp, network_of
 from safeclone.rollout import predict
 from safeclone.system import Action, Params, State, System
@@ -69,11 +70,12 @@ def initial_weights(task: Task, seed: int) -> Weights:
     return network_of(task.system).init(seeds.stream(seed, "backup"), HIDDEN)
 
 
-def learn_weights(
+def lesson(
     task: Task, seed: int, steps: int, preference: Preference | None = None, data: Any = None
-) -> Weights:
-    """Weights that keep the worst margin over the horizon as large as they can.
+) -> Callable[[], Weights]:
+    """A call that learns weights to keep the worst margin over the horizon as large as they can.
 
+    The tracing is done here, so the call leaves the interpreter free for another thread.
     `preference(weights, states, data)` is added to each rollout's loss.
     """
     system, rng = task.system, seeds.stream(seed, "backup starts")
@@ -82,11 +84,13 @@ def learn_weights(
     picks = rng.integers(len(scenarios(system)), size=len(pool))
     drawn = rng.permutation(pool), jax.tree.map(lambda values: values[picks], cases)
     batches = jax.tree.map(lambda rows: rows.reshape(-1, BATCH, *rows.shape[1:]), drawn)
-    return _learner(task, preference)(initial_weights(task, seed), batches, steps, data)
+    given = initial_weights(task, seed), batches, steps, data
+    lowered = _learner(task, preference).lower(*given)
+    return lambda: lowered.compile()(*given)
 
 
 @lru_cache(maxsize=8)
-def _learner(task: Task, preference: Preference | None) -> Callable[..., Weights]:
+def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
     excess = excess_of(task)
     optimizer = optax.chain(
         optax.zero_nans(), optax.clip(1e6), optax.clip_by_global_norm(1.0), optax.scale_by_adam()
@@ -102,7 +106,7 @@ def _learner(task: Task, preference: Preference | None) -> Callable[..., Weights
         )
         return danger if preference is None else danger + preference(weights, states, data)
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=ONE_THREAD)
     def learn(weights: Weights, batches: Any, steps: Array, data: Any) -> Weights:
         def update(index: Array, carry: tuple[Weights, Any]) -> tuple[Weights, Any]:
             weights, state = carry
@@ -121,4 +125,4 @@ def _learner(task: Task, preference: Preference | None) -> Callable[..., Weights
 
 def learn_backup(task: Task, seed: int = 0, steps: int = STEPS) -> Backup:
     """A backup for `task`. The filter checks it by simulation, so a poor one is only cautious."""
-    return as_backup(task, learn_weights(task, seed, steps))
+    return as_backup(task, lesson(task, seed, steps)())

@@ -12,7 +12,7 @@ from safeclone import seeds
 from safeclone.batching import batched
 from safeclone.experts.base import Expert, Labeller, Labels
 from safeclone.network import Network, Weights, mlp, network_of
-from safeclone.safety.backup import Preference, as_backup, learn_weights
+from safeclone.safety.backup import Preference, as_backup, lesson
 from safeclone.system import System
 from safeclone.task import Task
 
@@ -66,9 +66,7 @@ class Anchor(Expert):
             network = network_of(task.system)
             rows = np.resize(seeds.stream(seed, "anchor").permutation(len(states)), PROTOTYPES)
             data = network.inputs(states[rows]), labels[rows]
-            self._backup = as_backup(
-                task, learn_weights(task, seed, steps, _like_log(network), data)
-            )
+            self._backup = as_backup(task, lesson(task, seed, steps, _like_log(network), data)())
         assert self._backup is not None
         self._act = batched(self._backup)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from safeclone.batching import in_chunks
+from safeclone.batching import ONE_THREAD, in_chunks
 from safeclone.methods import Budget, Cloning, Fused, Interleaved, Method, MethodState, PrimalDual
 from safeclone.methods.base import Problem
 from safeclone.network import Weights, mlp
@@ -70,7 +70,7 @@ def corrections(problem: Problem, weights: Weights, rows: Any) -> np.ndarray:
     return in_chunks(lambda rows: _distances(problem, weights, rows), rows, 2048)
 
 
-@eqx.filter_jit
+@eqx.filter_jit(compiler_options=ONE_THREAD)
 def _distances(problem: Problem, weights: Weights, rows: Any) -> Array:
     outputs = problem.outputs(weights, rows)
     targets = problem.project(outputs, rows)
@@ -118,7 +118,7 @@ def fit(
     return state, total / len(rates)
 
 
-@eqx.filter_jit
+@eqx.filter_jit(compiler_options=ONE_THREAD)
 def _burst(
     method: Method,
     state: MethodState,

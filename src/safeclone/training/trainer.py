@@ -1,7 +1,7 @@
 """The training loop as a pure `init` and `step` pair. A step is one round."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from safeclone.network import Weights, network_of
 from safeclone.policy import Policy
 from safeclone.rollout import Controller
 from safeclone.safety import PredictiveFilter, SafeSets, UserProjection
-from safeclone.safety.backup import as_backup, learn_weights
+from safeclone.safety.backup import as_backup, lesson
 from safeclone.task import Task
 from safeclone.training import checks, dagger, fitting, mining, probes
 from safeclone.training.anchor import Anchor, Coverage
@@ -73,7 +73,7 @@ class Trainer:
 
         # Both of these compile for a while, and neither needs the other.
         self.teacher, self._backup = together(
-            [self._teacher, self._learn_backup], threads=not self.system.black_box
+            [self._teacher, self._backup_lesson()], threads=not self.system.black_box
         )
         sets = self._sets(self._backup)
         self.recovered = sets and checks.check_recovery(task, sets)
@@ -114,7 +114,7 @@ class Trainer:
 
         if self._log and not index:
             state = self._store(state, sets, *self._log, tally)
-        pieces = self._demonstrations(policy, sets, index)
+        pieces = self._demonstrations(policy, state.method.params, sets, index)
         for epoch, rates in enumerate(np.split(self._rates(index), settings.epochs)):
             states, labels, failed = next(pieces, dagger.nothing(self.system))
             tally["failed_labels"] += failed
@@ -137,7 +137,7 @@ class Trainer:
         record = Record(
             float(np.mean(losses)),
             float(np.mean(self.distances(state) > 0)),
-            *self._validate(policy, sets, final=index + 1 >= settings.rounds),
+            *self._validate(state.method.params, sets, final=index + 1 >= settings.rounds),
             labels=int(state.labelled.size) - before,
             **tally,
         )
@@ -173,11 +173,11 @@ class Trainer:
     def _guards_labels(self) -> bool:
         return self.settings.corrects and self.settings.safety_states == "labelled"
 
-    def _learn_backup(self) -> Weights:
+    def _backup_lesson(self) -> Callable[[], Weights]:
         task, settings = self.task, self.settings
         if task.backup or task.project or not self.system.has_model:
-            return []
-        return learn_weights(task, settings.seed, settings.backup_steps)
+            return list
+        return lesson(task, settings.seed, settings.backup_steps)
 
     def _teacher(self) -> Expert | None:
         if self.expert:
@@ -208,12 +208,13 @@ class Trainer:
         return settings.learning_rate * decay
 
     def _demonstrations(
-        self, policy: Controller, sets: SafeSets | None, index: int
+        self, policy: Controller, weights: Weights, sets: SafeSets | None, index: int
     ) -> Iterator[dagger.Demonstrations]:
         settings = self.settings
         if self.teacher and index < settings.rounds:
             rng = seeds.stream(settings.seed, "dagger", index)
-            starts = dagger.starts(self.task, policy if index else None, sets, settings, rng)
+            driver = self._policy.with_weights(weights) if index else None
+            starts = dagger.starts(self.task, driver, sets, settings, rng)
             share = settings.expert_share**index
             yield from dagger.demonstrate(
                 self.system, self.teacher, policy, starts, settings, share, rng
@@ -251,7 +252,7 @@ class Trainer:
         if settings.safety_states == "mined":
             # Failures grow rare as the schedule ends, so more episodes look for them.
             episodes = settings.mining_episodes * (2 if state.round >= settings.rounds - 2 else 1)
-            policy = partial(self.network.actions, weights)
+            policy = self._policy.with_weights(weights)
             runs = probes.probe(
                 self.task, policy, sets, rng, episodes, MINING_NOISE, 0, settings.robust
             )
@@ -260,14 +261,14 @@ class Trainer:
         states, built = mining.safety_states(self.task, sets, outputs, labelled, runs, count, rng)
         return state._replace(guarded=state.guarded.added((self.network.inputs(states), built)))
 
-    def _validate(self, policy: Controller, sets: SafeSets | None, final: bool) -> tuple[int, int]:
+    def _validate(self, weights: Weights, sets: SafeSets | None, final: bool) -> tuple[int, int]:
         settings = self.settings
         if not (episodes := settings.validation_episodes * (4 if final else 1)):
             return 0, 0
         rng = seeds.stream(settings.seed, "validation")
         runs = probes.probe(
             self.task,
-            policy,
+            self._policy.with_weights(weights),
             sets,
             rng,
             episodes,
