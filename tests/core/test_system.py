@@ -103,3 +103,27 @@ def test_calls_that_overlap_keep_their_order_and_their_errors():
 def test_no_seed_trains_on_the_evaluation_stream(seed):
     first = seeds.stream("evaluation", "nominal").random()
     assert all(seeds.stream(seed, part).random() != first for part in ("nominal", "validation"))
+
+
+@pytest.mark.parametrize("steps", [1, 8, 13])
+def test_the_compiled_loop_agrees_with_the_loop_in_python(steps):
+    system = sc.System(
+        step=lambda x, u, params: x + params["gain"] * u,
+        constraints=lambda x: x - 1,
+        action_limits=([-1, -1], [1, 1]),
+        starts=([-1, -1], [1, 1]),
+        params={"gain": 0.2},
+    )
+    signals = {"states": system.states, "actions": system.actions}
+    policy = sc.Policy.trace(
+        lambda w, x: w - 3 * x, np.ones(2, "f"), low=[-2, -2], high=[2, 2], **signals
+    )
+    upset = sc.Disturbance(action_noise=0.3, sensor_noise=0.5, scale={"gain": 1.5})
+    starts = system.sample_starts(np.random.default_rng(0), 300)
+    compiled, plain = (
+        rollout(system, controller, starts, steps, upset)
+        for controller in (policy, policy.__call__)
+    )
+    assert compiled.actions.shape == (300, steps, 2)
+    assert np.allclose(compiled.states, plain.states, atol=1e-5)
+    assert np.allclose(compiled.actions, plain.actions, atol=1e-5)

@@ -23,7 +23,7 @@ def anchors(page):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:do_mpc")
-@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "page.py").write_text(code(page), "utf-8")

@@ -109,7 +109,6 @@ def test_a_policy_that_is_never_finite_still_gets_its_page(task, policy, effort,
         ({"starts": ([2, 0], [3, 0]), "operating_range": None}, "already unsafe"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::RuntimeWarning:safeclone.system", "ignore:Degrees of freedom")
 def test_a_degenerate_system_gets_a_true_page(policy, effort, tmp_path, changes, expected):
     task = Task(cart.system(**changes), steps=10, banks={"nominal": Bank(episodes=100)})
     evidence = gather(task, policy, effort=effort)

@@ -72,8 +72,8 @@ def test_the_cached_projection_agrees_with_direct_simulation(name):
 
 
 def test_each_side_of_an_obstacle_is_kept():
-    filter_ = guard(point_mass(PILLAR.system.constraints, 2, horizon=1), margin=0)
-    filter_ = PredictiveFilter(filter_.task, brake, margin=0, robust=False)
+    task = point_mass(PILLAR.system.constraints, 2, horizon=1)
+    filter_ = PredictiveFilter(task, brake, margin=0, robust=False)
     # Only a swerve, to either side, misses the pillar in the next step.
     states = np.tile(np.array([-0.45, 0, 1.215, 0], "f"), (2, 1))
     actions = np.array([[-1, 0.3], [-1, -0.3]], "f")

@@ -19,8 +19,10 @@ def test_the_default_is_safe_where_its_expert_and_cloning_are_not(task, fit):
     (ours, summary), (cloned, _) = fit(task), fit(task, method="cloning")
     assert violating(task, cloned) > 20
     assert violating(task, ours) == 0
-    costs = [sc.evaluate(task, policy, episodes=1000).metrics["cost"] for policy in (ours, cloned)]
-    assert costs[0] < 1.3 * costs[1]
+    starts = task.system.sample_starts(np.random.default_rng(0), 1000)
+    easy = starts[~rollout(task.system, cloned, starts, task.steps).violating]
+    costs = [sc.evaluate(task, policy, easy).metrics["cost"] for policy in (ours, cloned)]
+    assert costs[0] < 1.05 * costs[1]
     assert summary["safety_states"] > 0
     assert summary["corrected_labels"] > 0
     assert summary["stopped"].startswith(("Failures stopped", "The budget ended"))
