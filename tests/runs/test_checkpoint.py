@@ -89,7 +89,8 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(tmp_path, monkeypat
 def test_a_writer_killed_at_any_moment_leaves_a_whole_file_and_no_lock(tmp_path):
     script = (
         "import itertools, pathlib, sys\n"
-        "from safeclone.runs.folder import locked, write_atomically\n"
+        "from safeclone.atomic import write_atomically\n"
+        "from safeclone.runs.folder import locked\n"
         "with locked(folder := pathlib.Path(sys.argv[1])):\n"
         "    for i in itertools.count():\n"
         "        write_atomically(folder / 'file', bytes([i % 256]) * 2**21)\n"

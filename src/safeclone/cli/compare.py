@@ -22,9 +22,10 @@ def compare(
         raise InputError(f"{out} already exists. Choose another --out.")
 
     from safeclone import report
+    from safeclone.atomic import replacing
     from safeclone.evaluation import Evidence
     from safeclone.runs.config import read_toml
-    from safeclone.runs.folder import CONFIG, replacing
+    from safeclone.runs.folder import CONFIG
 
     # A folder's own name is enough unless two share it.
     short = [folder.resolve().name for folder in folders]

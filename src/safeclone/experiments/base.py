@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from safeclone.atomic import write_atomically
 from safeclone.experiments import parts
 from safeclone.report.figures import style
 from safeclone.report.page import Cell, Page
-from safeclone.runs.folder import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,8 +13,8 @@ from urllib.parse import quote
 import numpy as np
 from filelock import FileLock, Timeout
 
+from safeclone.atomic import write_atomically
 from safeclone.errors import InputError
-from safeclone.runs.folder import write_atomically
 
 FORMAT = 1
 PARTS = "parts"

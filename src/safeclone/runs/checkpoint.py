@@ -15,8 +15,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from safeclone.atomic import write_atomically
 from safeclone.errors import InputError
-from safeclone.runs.folder import CHECKPOINTS, write_atomically
+from safeclone.runs.folder import CHECKPOINTS
 
 FORMAT = "safeclone-checkpoint-1"
 KEPT = 2

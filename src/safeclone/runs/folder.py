@@ -1,7 +1,6 @@
 """The files of a run, written so that no crash and no second process can damage them."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 
 import filelock
 
-from safeclone.errors import InputError, RunError
+from safeclone.atomic import is_partial, write_atomically
+from safeclone.errors import InputError
 
 POLICY = "policy.safetensors"
 ONNX = "policy.onnx"
@@ -20,45 +20,6 @@ TRAINING = "training.json"
 MANIFEST = "run.json"
 CHECKPOINTS = "checkpoints"
 _LOCK = ".lock"
-_PARTIAL = ".partial-"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path to write to. It replaces `path` once it is whole and on the disk."""
-    partial = path.with_name(f"{_PARTIAL}{os.getpid()}-{path.name}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-        _sync_folder(path.parent)
-    except (OSError, InputError) as error:
-        cause = error if isinstance(error, OSError) else error.__cause__  # As exporters wrap it.
-        if not isinstance(cause, OSError):
-            raise
-        raise RunError(
-            f"Cannot write {path}: {cause.strerror or cause}. What was saved before is intact."
-        ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever happens, `path` holds either what it held before or all of `content`."""
-    with replacing(Path(path)) as partial:
-        partial.write_bytes(content)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -87,12 +48,7 @@ def is_vacant(folder: Path) -> bool:
         return True
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, but a run needs a folder.")
-    return all(path.name == _LOCK or _is_partial(path) for path in folder.iterdir())
-
-
-def _is_partial(path: Path) -> bool:
-    # An exporter that is given a temporary path writes to a hidden one of its own first.
-    return path.name.startswith((_PARTIAL, f".{_PARTIAL}"))
+    return all(path.name == _LOCK or is_partial(path) for path in folder.iterdir())
 
 
 @contextmanager
@@ -111,7 +67,7 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     try:
-        for leftover in filter(_is_partial, (*folder.iterdir(), *folder.glob(f"{CHECKPOINTS}/*"))):
+        for leftover in filter(is_partial, (*folder.iterdir(), *folder.glob(f"{CHECKPOINTS}/*"))):
             leftover.unlink()
         yield
     finally:

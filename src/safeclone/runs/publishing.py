@@ -7,22 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from safeclone.atomic import replacing
 from safeclone.errors import RunError
 from safeclone.evaluation import Evaluation, Evidence, gather
 from safeclone.evaluation.counterexamples import Recoverable
 from safeclone.experts.base import Expert
 from safeclone.policy import Policy
 from safeclone.report import write_report
-from safeclone.runs.folder import (
-    METRICS,
-    ONNX,
-    POLICY,
-    REPORT,
-    TRAINING,
-    read_json,
-    replacing,
-    write_json,
-)
+from safeclone.runs.folder import METRICS, ONNX, POLICY, REPORT, TRAINING, read_json, write_json
 from safeclone.task import Task
 
 

@@ -14,20 +14,12 @@ import numpy as np
 import pydantic
 
 from safeclone import seeds
+from safeclone.atomic import write_atomically
 from safeclone.errors import InputError
 from safeclone.policy import Policy
 from safeclone.runs.checkpoint import digest
 from safeclone.runs.config import Config
-from safeclone.runs.folder import (
-    CONFIG,
-    MANIFEST,
-    METRICS,
-    POLICY,
-    REPORT,
-    read_json,
-    write_atomically,
-    write_json,
-)
+from safeclone.runs.folder import CONFIG, MANIFEST, METRICS, POLICY, REPORT, read_json, write_json
 from safeclone.task import Task
 
 FORMAT = 1

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safeclone.atomic import replacing
 from safeclone.errors import InputError, RunError
 from safeclone.evaluation import Evidence
 from safeclone.report import differences
 from safeclone.report.page import Page
-from safeclone.runs.folder import REPORT, replacing, write_json
+from safeclone.runs.folder import REPORT, write_json
 
 SWEEP = "sweep.json"
 LEGEND = (
