@@ -97,7 +97,9 @@ class Solver:
             previous = Plan._make(np.zeros((len(states), *shape), np.float32) for shape in shapes)
             reach, count = FIRST_REACH, count + horizon + 10
         rows = (np.asarray(states, np.float32), previous)
-        return in_chunks(lambda rows: self._run(*rows, reach, count), rows, chunk_size(64))
+        # A few long episodes repay a second compilation: padding would be most of their work.
+        chunk = 4 if len(states) <= 4 else chunk_size(64)
+        return in_chunks(lambda rows: self._run(*rows, reach, count), rows, chunk)
 
     def residuals(self, state: State) -> Array:
         """The penalty on `state` is half the sum of their squares."""
