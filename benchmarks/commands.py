@@ -13,13 +13,28 @@ from timing import Row, seconds, timed
 
 import safeclone as sc
 
+DAGGER = """
+import safeclone as sc
+from safeclone.runs.cache import enable_compile_cache
+
+enable_compile_cache()
+trainer = sc.Trainer(sc.tasks.load("racing"), sc.Settings(method="cloning", validation_episodes=0))
+state = trainer.init()
+while not trainer.done(state):
+    state = trainer.step(state)
+"""
+
 
 def command(cache: Path, *arguments: object) -> tuple[float, str]:
+    return python(cache, "-m", "safeclone", *arguments)
+
+
+def python(cache: Path, *arguments: object) -> tuple[float, str]:
     """The seconds that it takes, and those with its peak memory as text."""
 
     def run() -> int:
         process = subprocess.Popen(
-            [sys.executable, "-m", "safeclone", *map(str, arguments)],
+            [sys.executable, *map(str, arguments)],
             env={**os.environ, "SAFECLONE_CACHE": str(cache)},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -33,23 +48,25 @@ def command(cache: Path, *arguments: object) -> tuple[float, str]:
     return spent, f"{spent:.1f} s, {kilobytes / 1e6:.2f} GB"
 
 
-def pipeline(folder: Path, ours: dict[str, float]) -> Row:
-    """The peer's labels and steps, as many as the run in `folder` took, and nothing else."""
+def pipeline(folder: Path, whole: float, dagger: float) -> Iterator[Row]:
+    """The peer's labels and steps, as many as ours took, and nothing else."""
     from learning import fatrop_label, torch_step  # A child's peak memory would count PyTorch.
 
-    summary, task = json.loads((folder / "training.json").read_text()), sc.tasks.load("racing")
-    labels, steps = summary["labels"], summary["gradient_steps"]
+    summary, settings = json.loads((folder / "training.json").read_text()), sc.Settings()
+    labels = summary["labels"]
     inputs = np.random.default_rng(0).normal(size=(labels, 17)).astype(np.float32)
-    peer = labels * fatrop_label(task, 4)[0] + steps * torch_step(
-        inputs, inputs[:, :2], sc.Settings()
-    )
-    return (
-        f"The whole job: {labels:,} labels and {steps:,} steps",
-        "; ".join(
-            f"{spent:.0f} s {what} (**{peer / spent:.1f} times**)" for what, spent in ours.items()
-        ),
-        f"fatrop and PyTorch in one process: {peer:.0f} s, scaled up from a short run",
-    )
+    label = fatrop_label(sc.tasks.load("racing"), 4)[0]
+    step = torch_step(inputs, inputs[:, :2], settings)
+    for what, spent, steps in (
+        ("The whole job, with safety, evaluation and report", whole, summary["gradient_steps"]),
+        ("Plain DAgger alone, in a new process", dagger, settings.rounds * settings.iterations),
+    ):
+        peer = labels * label + steps * step
+        yield (
+            f"{what}: {labels:,} labels, {steps:,} steps",
+            f"{spent:.0f} s",
+            f"fatrop and PyTorch: {peer:.0f} s (**{peer / spent:.1f} times**), scaled up",
+        )
 
 
 def rows() -> Iterator[Row]:
@@ -72,4 +89,4 @@ def rows() -> Iterator[Row]:
             given = "train", "double-integrator", "--data", log, "--set", "rounds=3"
             text = command(cache, *given, "--out", folder / f"log {rows}")[1]
             yield f"`train double-integrator`, 3 rounds on a log of {rows:,} rows", text, ""
-        yield pipeline(run, {"with safety, evaluation and report": warm})
+        yield from pipeline(run, warm, python(cache, "-c", DAGGER)[0])

@@ -26,9 +26,8 @@ def drive(task: sc.Task, controller: Controller, starts: np.ndarray) -> tuple[fl
 
     run = rollout(task.system, watched, starts, task.steps)
     lap = np.nanmean(task.metrics["lap_time"].measure(run[~run.violating]))
-    return np.mean(times) / len(
-        starts
-    ), f"lap {lap:.2f} s, {run.violating.sum()} of {len(run)} violate"
+    quality = f"lap {lap:.2f} s, {run.violating.sum()} of {len(run)} violate"
+    return np.mean(times) / len(starts), quality
 
 
 def fatrop_label(task: sc.Task, episodes: int) -> tuple[float, str]:

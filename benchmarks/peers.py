@@ -11,7 +11,7 @@ import torch
 from safeclone.tasks.racing.car import DT, GRAVITY, Car
 from safeclone.tasks.racing.track import l_shaped
 
-HORIZON, SUBSTEPS, EDGE = 20, 3, 0.45
+HORIZON, SUBSTEPS, EDGE = 20, 3, 0.5
 CAR, TRACK = Car(), l_shaped()
 
 
@@ -77,8 +77,8 @@ class Fatrop:
             "jit_options": {"flags": ["-O2", "-march=native"]},
         }
         problem = {"x": variables, "p": given, "f": cost, "g": ca.vertcat(*rows)}
-        # CasADi writes its C files into the current folder, and removes them itself at the end.
-        with contextlib.chdir(tempfile.gettempdir()):
+        # CasADi writes its C files into the current folder.
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             self.solver = ca.nlpsol("racing", "fatrop", problem, options | {"jit_cleanup": False})
         high = np.tile([CAR.speed_limit, *[np.inf] * 5, 2, 0.45, np.inf], HORIZON + 1)[:-3]
         low = np.tile([0.3, *[-np.inf] * 5, -2, -0.45, 0], HORIZON + 1)[:-3]
