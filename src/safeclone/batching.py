@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, wraps
 from typing import Any
 
 import jax
@@ -19,6 +19,26 @@ ONE_THREAD = {
 """Compiler options. Small operations lose by being split over cores; whole chunks gain."""
 
 
+def precise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` in true single precision.
+
+    By default a GPU rounds the factors of a matrix product to three digits, which would change
+    a model as simple as `A @ x`.
+    """
+
+    @wraps(function)
+    def exact(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return exact
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit`, precise and on one thread. The result cannot be called inside another `jit`."""
+    return jax.jit(precise(function), compiler_options=ONE_THREAD)
+
+
 def chunk_size(on_cpu: int) -> int:
     """Rows to a call: few enough for a CPU's cache, or enough to keep a GPU busy."""
     return on_cpu if jax.default_backend() == "cpu" else on_cpu * _GPU_FACTOR
@@ -33,7 +53,7 @@ def batched(
     causes a new trace. Results are NumPy arrays.
     """
 
-    @partial(jax.jit, compiler_options=ONE_THREAD)
+    @compiled
     def run(common: Any, rows: Any) -> Any:
         return jax.vmap(lambda row: function(*common, *row))(rows)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from safeclone import seeds
-from safeclone.batching import ONE_THREAD, chunk_size, in_chunks
+from safeclone.batching import chunk_size, compiled, in_chunks
 from safeclone.errors import InputError, unknown
 from safeclone.system import Action, Params, State, System
 
@@ -118,7 +118,7 @@ def rollout(
 
         reached, actions = _in_blocks(block, 1, steps, (starts, *noise))
     else:
-        run = partial(_in_blocks, partial(_compiled(system), pure, params), _BLOCK, steps)
+        run = partial(_in_blocks, partial(_block(system), pure, params), _BLOCK, steps)
         reached, actions = in_chunks(run, (starts, *noise), chunk_size(256))
 
     states = np.concatenate([starts[:, None], reached], axis=1)
@@ -159,7 +159,7 @@ def _in_blocks(
 
 
 @lru_cache(maxsize=8)
-def _compiled(system: System) -> Callable[..., Any]:
+def _block(system: System) -> Callable[..., Any]:
     def block(act: Callable[[State], Action], params: Params, state: State, *noise: Array) -> Any:
         def advance(state: State, noise: Any) -> tuple[State, tuple[State, Action]]:
             step = _step(system, act, lambda x, u: system.step(x, u, params), state, *noise)
@@ -167,7 +167,7 @@ def _compiled(system: System) -> Callable[..., Any]:
 
         return jax.lax.scan(advance, state, noise)
 
-    return jax.jit(jax.vmap(block, (None, None, 0, 0, 0)), compiler_options=ONE_THREAD)
+    return compiled(jax.vmap(block, (None, None, 0, 0, 0)))
 
 
 def _delayed(controller: Controller, delay: int) -> Controller:

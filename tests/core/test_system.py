@@ -127,3 +127,17 @@ def test_the_compiled_loop_agrees_with_the_loop_in_python(steps):
     assert compiled.actions.shape == (300, steps, 2)
     assert np.allclose(compiled.states, plain.states, atol=1e-5)
     assert np.allclose(compiled.actions, plain.actions, atol=1e-5)
+
+
+def test_a_matrix_model_keeps_single_precision_on_any_device():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(32, 32)) / 8, rng.normal(size=(32, 1))
+    system = sc.System(
+        step=lambda x, u: a.astype(np.float32) @ x + b.astype(np.float32) @ u,
+        constraints=lambda x: {"wall": x[0] - 9},
+        action_limits=(-1, 1),
+        starts=(-np.ones(32), np.ones(32)),
+    )
+    states, actions = system.sample_starts(rng, 512), np.ones((512, 1), np.float32)
+    reached = system.advance(system.params, states, actions)
+    np.testing.assert_allclose(reached, states @ a.T + actions @ b.T, atol=1e-5)

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import jax
 import numpy as np
 
 from safeclone.atomic import write_atomically
@@ -100,7 +101,7 @@ def conduct(
     name: str, title: str, run: Callable[[Study], Iterable[Claim]], folder: Path, *, quick: bool
 ) -> list[Claim]:
     """Carry out `run` in `folder`, and write `results.json` and `report.html` there."""
-    with parts.occupy(folder, name, quick), style():
+    with parts.occupy(folder, name, quick), style(), jax.default_matmul_precision("highest"):
         page = _Report(title, f"safeclone reproduce {name}" + " --quick" * quick)
         study = Study(folder, quick, page)
         claims = list(run(study))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from safeclone.batching import ONE_THREAD, batched, chunk_size, in_chunks
+from safeclone.batching import batched, chunk_size, compiled, in_chunks
 from safeclone.errors import InputError
 from safeclone.experts import riccati
 from safeclone.experts.base import Expert, Labeller, Labels
@@ -84,7 +84,7 @@ class Solver:
             lambda x, u, after: mpc.cost(x, u) + self.terminal_cost(after) - self.terminal_cost(x)
         )(*system.transitions)
         self.cost_scale = float(np.nanmean(np.abs(step_costs))) or 1.0
-        self._run = jax.jit(self._solve, compiler_options=ONE_THREAD)
+        self._run = compiled(self._solve)
 
     def solve(
         self, states: np.ndarray, previous: Plan | None = None, iterations: int | None = None

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from safeclone import seeds
-from safeclone.batching import ONE_THREAD
+from safeclone.batching import compiled
 from safeclone.network import Network, Weights, mlp, network_of
 from safeclone.rollout import predict
 from safeclone.system import Action, Params, State, System
@@ -106,7 +106,7 @@ def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
         )
         return danger if preference is None else danger + preference(weights, states, data)
 
-    @partial(jax.jit, compiler_options=ONE_THREAD)
+    @compiled
     def learn(weights: Weights, batches: Any, steps: Array, data: Any) -> Weights:
         def update(index: Array, carry: tuple[Weights, Any]) -> tuple[Weights, Any]:
             weights, state = carry

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from safeclone import seeds
+from safeclone.batching import precise
 from safeclone.errors import InputError
 from safeclone.network import Weights, mlp, network_of
 from safeclone.policy import Policy
@@ -132,6 +133,7 @@ class Residual:
         late = {f"invariance {name}" for name, skip in zip(names, fixed, strict=True) if skip}
 
         @jax.jit
+        @precise
         def values(weights: Weights) -> dict[str, Array]:
             found = self.margins(lambda state: self.act(weights, state), points, steps, fraction)
             return {name: part[name in late :] for name, part in found.items()}

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
+from safeclone.batching import precise
 from safeclone.errors import InputError, unknown
 from safeclone.scpo.weights import Layout, Vector
 
@@ -124,7 +125,7 @@ class Problem:
             return jnp.concatenate([jnp.asarray(part).ravel() for part in parts])
 
         self._value, self._gradient = jax.jit(value), jax.jit(jax.value_and_grad(value))
-        self._propose, self._batched = jax.jit(propose), jax.jit(jax.vmap(values))
+        self._propose, self._batched = jax.jit(propose), jax.jit(precise(jax.vmap(values)))
 
         first = _parts(constraints(layout.params(layout.start)))
         self.start_values = _vector(first)
@@ -169,8 +170,7 @@ class Problem:
         most = self.settings.bank_size
         rows = next((size for size in (8, 24) if len(points) <= size < most), most)
         padded = np.pad(points, ((0, max(rows - len(points), 0)), (0, 0)), mode="edge")
-        with jax.default_matmul_precision("highest"):
-            return _finite(np.asarray(self._batched(padded))[: len(points)])
+        return _finite(np.asarray(self._batched(padded))[: len(points)])
 
     def _checked(self, result: Any) -> np.ndarray:
         values = _vector(_parts(result))
