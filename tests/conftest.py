@@ -30,6 +30,13 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
+@pytest.fixture(scope="module")
+def exact_products():
+    """For tests whose own reference would lose digits on a GPU."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def small():
     return {

@@ -1,5 +1,6 @@
 """The experiments that train policies, at a size that only shows that every part runs."""
 
+import html
 import json
 
 import pytest
@@ -15,7 +16,7 @@ def test_every_row_and_claim_is_reported(tmp_path, name, table, rows):
     claims = reproduce(name, tmp_path, quick=True)
     results = json.loads((tmp_path / "results.json").read_text())
     assert len(results["results"][table]) == rows
-    page = (tmp_path / "report.html").read_text()
+    page = html.unescape((tmp_path / "report.html").read_text())
     assert len(claims) >= 4
-    assert all(claim.claim.split(":")[0] in page for claim in claims)
+    assert all(claim.claim in page for claim in claims)
     assert list(tmp_path.glob("*.png"))

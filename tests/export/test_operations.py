@@ -14,7 +14,7 @@ from jax import lax
 from safeclone import InputError, fastmath
 from safeclone.tasks.racing.track import l_shaped
 
-pytestmark = needs("cc")
+pytestmark = [needs("cc"), pytest.mark.usefixtures("exact_products")]
 
 GRID = np.arange(12, dtype=np.float32).reshape(4, 3) ** 1.5
 CUBE = np.sin(np.arange(24, dtype=np.float32)).reshape(2, 3, 4)

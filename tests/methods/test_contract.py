@@ -10,6 +10,8 @@ import pytest
 from safeclone.methods import Budget, Cloning, Fused, Interleaved, PrimalDual, Problem, safety_loss
 from safeclone.safety.convex import project_ball
 
+pytestmark = pytest.mark.usefixtures("exact_products")
+
 STATES = np.random.default_rng(0).uniform(-1, 1, (32, 2)).astype(np.float32)
 BATCH = STATES, 2 * STATES
 TIGHT, ROOMY, EMPTY = ((STATES, np.float32(radius)) for radius in (0.5, 1e3, -1))

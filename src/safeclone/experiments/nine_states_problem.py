@@ -52,7 +52,7 @@ def race_line() -> RaceLine:
     points = np.zeros((LAP_STEPS, 8))
     points[:, 0] = TRACK.length / (LAP_STEPS * DT)
     points[:, PROGRESS] = np.arange(LAP_STEPS) * TRACK.length / LAP_STEPS
-    following = sparse.kron(np.roll(np.eye(LAP_STEPS), 1, axis=1), np.eye(6, 8))
+    following = sparse.kron(sparse.coo_array(np.roll(np.eye(LAP_STEPS), 1, axis=1)), np.eye(6, 8))
     weights = np.tile(LINE_WEIGHTS, LAP_STEPS)
 
     for iteration in range(41):
@@ -62,9 +62,9 @@ def race_line() -> RaceLine:
         if iteration == 40:
             break
         # Damping grows, since the jumps in curvature would otherwise keep the steps cycling.
-        slopes = sparse.block_diag(list(jacobians)) - following
-        curvature = sparse.diags(weights + 0.1 * 1.3**iteration)
-        system = sparse.bmat([[curvature, slopes.T], [slopes, None]], format="csc")
+        slopes = sparse.block_diag(list(map(sparse.coo_array, jacobians))) - following
+        curvature = sparse.diags_array(weights + 0.1 * 1.3**iteration)
+        system = sparse.block_array([[curvature, slopes.T], [slopes, None]], format="csc")
         move = spsolve(system, -np.r_[weights * points.ravel(), defects.ravel()])
         points = points + move[: points.size].reshape(points.shape) * min(1, (iteration + 1) / 4)
     return RaceLine(points, jacobians, float(abs(defects).max()))

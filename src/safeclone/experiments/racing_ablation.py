@@ -39,8 +39,8 @@ ROWS: dict[str, tuple[dict[str, Any], int, str, str]] = {
     FIXED: ({"refresh": False}, 6, "44/720", "5.142"),
     REFRESHED: ({}, 6, "7/720", "5.139"),
     SCALED: ({"method": "fused", "normalise": True, **ONE_STEP}, 3, "271/360", "5.336"),
-    "Primal-dual, slow": ({**DUAL, "dual_rate": 10.0}, 3, "56/360", "5.201"),
-    "Primal-dual, fast": ({**DUAL, "dual_rate": 600.0}, 3, "46/360", "5.178"),
+    "Primal-dual, slow": ({**DUAL, "dual_rate": 8.0}, 3, "56/360", "5.201"),
+    "Primal-dual, fast": ({**DUAL, "dual_rate": 45.0}, 3, "46/360", "5.178"),
     "Interleaved, K = 7": ({"safety_growth": 0, "safety_steps": 7}, 3, "9/360", "5.150"),
     OURS: ({"recipe": "default"}, 3, "", ""),
 }  # fmt: skip
@@ -65,6 +65,7 @@ def run(study: Study) -> Iterator[Claim]:
             "λ",
             "Violating (95% interval)",
             "Lap (s)",
+            "Imitation loss",
             "Paper: violating",
             "Paper: lap (s)",
         ],
@@ -74,13 +75,15 @@ def run(study: Study) -> Iterator[Claim]:
                 "" if name in (RAW, FILTERED) else f"{row.weight:.3g}",
                 row.safety,
                 row.pace,
+                f"{row.loss:.2g}",
                 *ROWS[name][2:],
             ]
             for name, row in rows.items()
         ],
         "Laps are the mean ± SD of the seeds' means. The paper's speed limit is unknown, so only "
         "differences between laps compare. The intervals treat all episodes as independent, "
-        "and so leave out how much seeds differ.",
+        "and so leave out how much seeds differ. A claim that one row is safer holds if Fisher's "
+        "one-sided test agrees at 5%.",
     )
     panels |= {name: rows[name].panel for name in (FUSED, MATCHED, SINGLE, FIXED, REFRESHED)}
     study.page.heading("Trajectories")
@@ -92,11 +95,11 @@ def run(study: Study) -> Iterator[Claim]:
     study.figure(_epochs(rows), "The bare network during training.", "racing-epochs")
 
     yield Claim(
-        "A run-time filter makes the expert safer and slower",
+        "A run-time filter makes the expert safer and slower (our test: by at least 0.1%)",
         "5/40 at 5.168 s, then 0/40 at 5.221 s",
         f"{soft}/{ILLUSTRATED} at {soft_lap:.3f} s, "
         f"then {guarded}/{ILLUSTRATED} at {guarded_lap:.3f} s",
-        guarded < soft and guarded_lap > soft_lap,
+        guarded < soft and guarded_lap > 1.001 * soft_lap,
     )
     for claim, safer, other in (
         ("Interleaving is safer than cloning", REFRESHED, RAW),
@@ -112,7 +115,7 @@ def run(study: Study) -> Iterator[Claim]:
             claim,
             f"{ROWS[safer][2]} against {ROWS[other][2]}",
             f"{rows[safer].safety} against {rows[other].safety}",
-            rows[safer].rate < rows[other].rate,
+            rows[safer].safer_than(rows[other]),
         )
     raw, refreshed, fused, ours = (rows[name] for name in (RAW, REFRESHED, FUSED, OURS))
     yield Claim(

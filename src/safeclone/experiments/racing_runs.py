@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.stats import fisher_exact
 
 from safeclone import seeds, tasks
 from safeclone.evaluation.statistics import interval
@@ -17,7 +18,7 @@ from safeclone.safety import learn_backup
 from safeclone.task import Task
 from safeclone.training import Settings, Trainer
 
-SOFT_EXPERT = {"stiffness": 0.35, "tolerance": np.inf}
+SOFT_EXPERT = {"stiffness": 0.34, "tolerance": np.inf}
 QUICK = {"rounds": 2, "epochs": 2, "iterations": 128, "extra_rounds": 0, "validation_episodes": 0}
 ILLUSTRATED = 40
 
@@ -29,6 +30,7 @@ class Row(NamedTuple):
         laps: each seed's mean lap time.
         over_epochs: the share of episodes that violate after each round, over all seeds.
         panel: the episodes from the illustration starts, of all seeds.
+        weight, loss: λ and the imitation loss at the end, as means over seeds.
     """
 
     violating: int
@@ -37,6 +39,7 @@ class Row(NamedTuple):
     over_epochs: np.ndarray
     panel: Trajectories
     weight: float
+    loss: float
 
     @property
     def rate(self) -> float:
@@ -55,6 +58,11 @@ class Row(NamedTuple):
     @property
     def pace(self) -> str:
         return f"{self.lap:.3f} ± {self.laps.std(ddof=1 if len(self.laps) > 1 else 0):.3f}"
+
+    def safer_than(self, other: "Row") -> bool:
+        """Whether it violates less, by Fisher's one-sided exact test at 5%."""
+        table = [[row.violating, row.episodes - row.violating] for row in (self, other)]
+        return bool(fisher_exact(table, alternative="less").pvalue < 0.05)
 
     def figures(self) -> dict[str, Any]:
         """What `results.json` keeps."""
@@ -146,6 +154,7 @@ class Bench:
             "over_epochs": np.array(curve),
             "panel": vars(self.drive(policy, ILLUSTRATED, "panels")),
             "weight": trainer.settings.safety_weight + float(state.method.multiplier),
+            "loss": float(state.records[-1].loss),
         }
 
     def _row(self, runs: Sequence[dict[str, Any]]) -> Row:
@@ -159,5 +168,5 @@ class Bench:
             np.concatenate([run["lap"] for run in runs]),
             np.mean([run["over_epochs"][:shortest] for run in runs], axis=0),
             Trajectories(**panel),
-            float(np.mean([run["weight"] for run in runs])),
+            *(float(np.mean([run[key] for run in runs])) for key in ("weight", "loss")),
         )

@@ -46,8 +46,8 @@ def run(study: Study) -> Iterator[Claim]:
     right.set(xscale="log", xlabel="λ", ylabel="Violating episodes (%)", ylim=(0, None))
     left.legend()
     study.page.heading("Results").table(
-        ["Method", "Violating (95% interval)", "Lap (s)"],
-        [[name, row.safety, row.pace] for name, row in rows.items()],
+        ["Method", "Violating (95% interval)", "Lap (s)", "Imitation loss"],
+        [[name, row.safety, row.pace, f"{row.loss:.2g}"] for name, row in rows.items()],
     )
     study.figure(figure, "Bars are the SD over seeds, and bands 95% intervals.", "racing-weight")
 
@@ -61,7 +61,7 @@ def run(study: Study) -> Iterator[Claim]:
         "Fused training gets no safer as λ grows from 0.1 to 10",
         "5.8% to 20.7%",
         f"{fused[0.1].safety} to {fused[10].safety}",
-        fused[10].rate >= fused[0.1].rate,
+        not fused[10].safer_than(fused[0.1]),
     )
     laps = np.array([row.lap for row in interleaved.values()])
     yield Claim(
@@ -82,5 +82,5 @@ def run(study: Study) -> Iterator[Claim]:
         "Interleaving at λ = 10 is safer than fused training at its best weight",
         "1.0% against 5.8%",
         f"{interleaved[10].safety} against {best.safety}",
-        interleaved[10].rate < best.rate,
+        interleaved[10].safer_than(best),
     )

@@ -114,6 +114,7 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "cumsum": _cumulative(jnp.add),
     "erfc": lambda x: 1 - lax.erf(x),
     "exp2": _plain(lambda x: jnp.exp(x * float(np.log(2)))),
+    "log2": _plain(lambda x: jnp.log(x) / float(np.log(2))),
     "expm1": _plain(lambda x: _near_zero(x, (1 / 2, 1 / 6), jnp.exp(x) - 1)),
     "ge": lambda a, b: b <= a,
     "gt": lambda a, b: b < a,
