@@ -23,6 +23,7 @@ def anchors(page):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:do_mpc")
+@pytest.mark.filterwarnings(r"ignore:\s*casadi:FutureWarning")  # Raised inside do-mpc.
 @pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
