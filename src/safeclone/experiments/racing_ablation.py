@@ -64,6 +64,7 @@ def run(study: Study) -> Iterator[Claim]:
             "Method",
             "λ",
             "Violating (95% interval)",
+            "By seed",
             "Lap (s)",
             "Imitation loss",
             "Paper: violating",
@@ -74,6 +75,7 @@ def run(study: Study) -> Iterator[Claim]:
                 name,
                 "" if name in (RAW, FILTERED) else f"{row.weight:.3g}",
                 row.safety,
+                row.by_seed,
                 row.pace,
                 f"{row.loss:.2g}",
                 *ROWS[name][2:],
@@ -82,8 +84,8 @@ def run(study: Study) -> Iterator[Claim]:
         ],
         "Laps are the mean ± SD of the seeds' means. The paper's speed limit is unknown, so only "
         "differences between laps compare. The intervals treat all episodes as independent, "
-        "and so leave out how much seeds differ. A claim that one row is safer holds if Fisher's "
-        "one-sided test agrees at 5%.",
+        "and so leave out how much seeds differ. A claim that one row is safer holds if a one-"
+        "sided rank test over the seeds agrees at 5%.",
     )
     panels |= {name: rows[name].panel for name in (FUSED, MATCHED, SINGLE, FIXED, REFRESHED)}
     study.page.heading("Trajectories")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import fisher_exact
+from scipy.stats import mannwhitneyu
 
 from safeclone import seeds, tasks
 from safeclone.evaluation.statistics import interval
@@ -27,19 +27,24 @@ class Row(NamedTuple):
     """One method's results over its seeds.
 
     Attributes:
+        counts: each seed's violating episodes.
         laps: each seed's mean lap time.
         over_epochs: the share of episodes that violate after each round, over all seeds.
         panel: the episodes from the illustration starts, of all seeds.
         weight, loss: λ and the imitation loss at the end, as means over seeds.
     """
 
-    violating: int
+    counts: np.ndarray
     episodes: int
     laps: np.ndarray
     over_epochs: np.ndarray
     panel: Trajectories
     weight: float
     loss: float
+
+    @property
+    def violating(self) -> int:
+        return int(self.counts.sum())
 
     @property
     def rate(self) -> float:
@@ -56,13 +61,19 @@ class Row(NamedTuple):
         return f"{self.violating}/{self.episodes} ({low:.1%} to {high:.1%})"
 
     @property
+    def by_seed(self) -> str:
+        return ", ".join(map(str, self.counts))
+
+    @property
     def pace(self) -> str:
         return f"{self.lap:.3f} ± {self.laps.std(ddof=1 if len(self.laps) > 1 else 0):.3f}"
 
     def safer_than(self, other: "Row") -> bool:
-        """Whether it violates less, by Fisher's one-sided exact test at 5%."""
-        table = [[row.violating, row.episodes - row.violating] for row in (self, other)]
-        return bool(fisher_exact(table, alternative="less").pvalue < 0.05)
+        """Whether it violates less, by a one-sided rank test over the seeds at 5%.
+
+        A policy's episodes all settle on one line, and so tend to fail together.
+        """
+        return bool(mannwhitneyu(self.counts, other.counts, alternative="less").pvalue <= 0.05)
 
     def figures(self) -> dict[str, Any]:
         """What `results.json` keeps."""
@@ -163,7 +174,7 @@ class Bench:
             key: np.concatenate([run["panel"][key] for run in runs]) for key in runs[0]["panel"]
         }
         return Row(
-            sum(run["violating"] for run in runs),
+            np.array([run["violating"] for run in runs]),
             self.episodes * len(runs),
             np.concatenate([run["lap"] for run in runs]),
             np.mean([run["over_epochs"][:shortest] for run in runs], axis=0),

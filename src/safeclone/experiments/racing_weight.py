@@ -46,8 +46,11 @@ def run(study: Study) -> Iterator[Claim]:
     right.set(xscale="log", xlabel="λ", ylabel="Violating episodes (%)", ylim=(0, None))
     left.legend()
     study.page.heading("Results").table(
-        ["Method", "Violating (95% interval)", "Lap (s)", "Imitation loss"],
-        [[name, row.safety, row.pace, f"{row.loss:.2g}"] for name, row in rows.items()],
+        ["Method", "Violating (95% interval)", "By seed", "Lap (s)", "Imitation loss"],
+        [
+            [name, row.safety, row.by_seed, row.pace, f"{row.loss:.2g}"]
+            for name, row in rows.items()
+        ],
     )
     study.figure(figure, "Bars are the SD over seeds, and bands 95% intervals.", "racing-weight")
 
