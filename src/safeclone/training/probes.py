@@ -12,8 +12,11 @@ from safeclone.safety.backup import scenarios
 from safeclone.system import Params, System
 from safeclone.task import Task
 
-LONGEST = 200
-"""Probes from the task's starts stop after this many steps."""
+USUAL, LONGEST = 200, 800
+"""Probes from the task's starts stop after `LONGEST` steps. Past `USUAL`, fewer of them run.
+
+Some states, such as those of a flying lap, are only reached long after a start.
+"""
 BLACK_BOX_SHARE = 32
 """A simulator in plain Python runs this many times fewer episodes."""
 
@@ -53,8 +56,9 @@ def probe(
     corners = scenarios(system, robust)[1:] or [system.params]
     corner = Corner(values=corners[rng.integers(len(corners))])
     run, steps = partial(rollout, system, policy), min(task.steps, LONGEST)
+    each = -(-episodes * USUAL // (2 * max(steps, USUAL)))
     calls = [
-        partial(run, system.sample_starts(rng, -(-episodes // 2)), steps, upset, *rng.spawn(1))
+        partial(run, system.sample_starts(rng, each), steps, upset, *rng.spawn(1))
         for upset in (Disturbance(action_noise=noise), corner)
     ]
     if sets is not None:
