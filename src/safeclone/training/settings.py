@@ -21,6 +21,7 @@ PAPER = {
     "episodes": 64,
     "episode_steps": 10,
     "iterations": 240,
+    "learning_rate": 1e-3,  # At the default rate, long safety blocks do not settle.
     "extra_rounds": 0,
     "range_share": 0.0,
     "safety_states": "labelled",
