@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import safeclone as sc
+from safeclone.runs.cache import enable_compile_cache
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -28,6 +29,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         os.environ["SAFECLONE_CACHE"] = folder.name
         config.add_cleanup(folder.cleanup)
+    enable_compile_cache()
 
 
 @pytest.fixture(scope="module")
