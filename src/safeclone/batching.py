@@ -34,7 +34,7 @@ def precise(function: Callable[..., Any]) -> Callable[..., Any]:
     return exact
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> jax.stages.Wrapped:
     """`jax.jit`, precise and on one thread. The result cannot be called inside another `jit`."""
     return jax.jit(precise(function), compiler_options=ONE_THREAD)
 

@@ -21,6 +21,7 @@ BURST = 256
 """Iterations between two looks at which safety states need correcting."""
 HUBER = 0.1
 """Beyond this error, a twentieth of an action's range, the imitation loss grows only linearly."""
+_jit = eqx.filter_jit(compiler_options=ONE_THREAD)  # type: ignore[call-overload]
 
 
 def imitation_loss(weights: Weights, batch: tuple[Array, Array]) -> Array:
@@ -70,7 +71,7 @@ def corrections(problem: Problem, weights: Weights, rows: Any) -> np.ndarray:
     return in_chunks(lambda rows: _distances(problem, weights, rows), rows, 2048)
 
 
-@eqx.filter_jit(compiler_options=ONE_THREAD)
+@_jit
 def _distances(problem: Problem, weights: Weights, rows: Any) -> Array:
     outputs = problem.outputs(weights, rows)
     targets = problem.project(outputs, rows)
@@ -118,7 +119,7 @@ def fit(
     return state, total / len(rates)
 
 
-@eqx.filter_jit(compiler_options=ONE_THREAD)
+@_jit
 def _burst(
     method: Method,
     state: MethodState,
