@@ -144,7 +144,9 @@ def _experts(bench: Bench) -> dict[str, Any]:
     task, system = bench.task, bench.task.system
     assert task.backup is not None
     plain, inner = (bench.soft.controller(system, ILLUSTRATED) for _ in range(2))
-    guard = PredictiveFilter(task, task.backup, margin=bench.margin, candidates=57, robust=False)
+    guard = PredictiveFilter(
+        task, task.backup, bench.paper.margin, bench.paper.candidates, robust=False
+    )
     return {
         name: vars(bench.drive(controller, ILLUSTRATED, "panels"))
         for name, controller in (

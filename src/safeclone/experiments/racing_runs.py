@@ -20,6 +20,7 @@ from safeclone.training import Settings, Trainer
 
 SOFT_EXPERT = {"stiffness": 0.34, "tolerance": np.inf}
 QUICK = {"rounds": 2, "epochs": 2, "iterations": 128, "extra_rounds": 0, "validation_episodes": 0}
+QUICK |= {"candidates": 8, "episodes": 16, "mining_episodes": 32, "new_safety_states": 64}
 ILLUSTRATED = 40
 
 
@@ -94,13 +95,13 @@ class Bench:
             "leave the track about as often as the paper's: 5 episodes in 40.",
         )
         self.budget = QUICK if study.quick else {"validation_episodes": 0}
+        self.paper = Settings(recipe="paper", **self.budget)  # type: ignore[arg-type]
         study.choose(
             "training",
-            Settings(recipe="paper", **self.budget).model_dump(),  # type: ignore[arg-type]
+            self.paper.model_dump(),
             "The paper gives 300 epochs, 57 candidates and λ. The rest is ours: the network, Adam, "
             "64 labels and 24 minibatches an epoch, and a learned backup.",
         )
-        self.margin = Settings(recipe="paper").margin
         self.episodes = study.choose(
             "starts a seed", 120, "As in the paper; each seed has its own."
         )
@@ -148,6 +149,8 @@ class Bench:
 
     def _run(self, task: Task, changes: Mapping[str, Any], seed: int) -> dict[str, Any]:
         given = {"recipe": "paper", **self.budget, **changes, "seed": seed}
+        if self.study.quick:
+            given["hidden"] = (16,)
         if given["recipe"] == "default" and not self.study.quick:
             given = {**changes, "seed": seed}
         trainer = Trainer(task, Settings(**given))
