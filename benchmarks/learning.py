@@ -34,9 +34,6 @@ def fatrop_label(task: sc.Task, episodes: int) -> tuple[float, str]:
     """The seconds of one of fatrop's labels, and how it drove."""
     compiling, solver = timed(Fatrop)
     starts, plans = task.system.sample_starts(seeds.stream("benchmark"), episodes), []
-    for start in starts:
-        solver.reset(start)
-        plans.append(solver.plan)
 
     def control(states: np.ndarray) -> np.ndarray:
         actions = []
@@ -46,7 +43,14 @@ def fatrop_label(task: sc.Task, episodes: int) -> tuple[float, str]:
             plans[index] = solver.plan
         return np.array(actions)
 
-    each, quality = drive(task, control, starts)
+    def again() -> tuple[float, str]:
+        plans.clear()
+        for start in starts:
+            solver.reset(start)
+            plans.append(solver.plan)
+        return drive(task, control, starts)
+
+    each, quality = min(again() for _ in range(3))
     return each, f"{quality}; {compiling:.0f} s to compile"
 
 
@@ -61,10 +65,10 @@ def rows() -> Iterator[Row]:
     system = task.system
     starts = system.sample_starts(seeds.stream("benchmark"), 64)
     compiling = timed(lambda: task.expert.controller(system, 64)(starts))[0]
-    ours, quality = drive(task, task.expert.controller(system, 64), starts)
+    ours, quality = min(drive(task, task.expert.controller(system, 64), starts) for _ in range(3))
     peer, theirs = fatrop_label(task, 8)
     yield (
-        "A racing label, over 160-step episodes",
+        "A racing label, over 160-step episodes, best of three",
         f"{ours * 1e3:.2f} ms in a batch of 64; {quality}; {compiling:.0f} s to compile",
         f"fatrop: {peer * 1e3:.1f} ms (**{peer / ours:.0f} times**); {theirs}",
     )

@@ -33,7 +33,7 @@ def discretize(
         raise InputError(
             f"Need dt > 0, substeps >= 1, order 1 to 4: got {dt}, {substeps}, {order}."
         )
-    h = dt / substeps
+    h, traced_once = dt / substeps, jax.jit(derivative)
 
     def move(state: PyTree, slope: PyTree, fraction: float) -> PyTree:
         return jax.tree.map(lambda x, k: x + fraction * h * k, state, slope) if fraction else state
@@ -42,7 +42,7 @@ def discretize(
         def substep(start: PyTree, _: None) -> tuple[PyTree, None]:
             end, slope = start, None
             for fraction, weight in _SCHEMES[order]:
-                slope = derivative(move(start, slope, fraction), *held)
+                slope = traced_once(move(start, slope, fraction), *held)
                 end = move(end, slope, weight)
             return end, None
 

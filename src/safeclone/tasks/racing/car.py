@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -141,7 +142,7 @@ class Car(BaseModel):
             servo = [self._wheel_angle(wheel, action[1], DT)] if self.steer_lag else []
             return jnp.stack([*body[:3], *place, *servo])
 
-        return step
+        return jax.jit(step)
 
     def _wheel_angle(self, start: Array, command: Array, elapsed: Array | float) -> Array:
         if not self.steer_lag:

@@ -1,9 +1,10 @@
 """A closed track as a chain of circular arcs, and the map between track and world frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -66,8 +67,12 @@ class Track:
             index = jnp.asarray(sum((s >= start).astype(jnp.int32) for start in starts[1:]))
         return index, s - _at(starts, index)
 
-    def frame(self, s: Array) -> tuple[Array, Array, Array, Array]:
-        """x, y, heading and curvature of the centre line."""
+    @cached_property
+    def frame(self) -> Callable[[Array], tuple[Array, Array, Array, Array]]:
+        """x, y, heading and curvature of the centre line at `s`. It is traced only once."""
+        return jax.jit(self._frame)
+
+    def _frame(self, s: Array) -> tuple[Array, Array, Array, Array]:
         index, along = self._arc(s)
         x, y, heading = (_at(column, index) for column in self.knots.T[1:])
         curvature = _at(self.curvatures, index)
