@@ -1,6 +1,6 @@
 """Self-contained HTML pages: the safety report, and comparisons of runs."""
 
-from safeclone.report.comparison import comparison_text, differences, write_comparison
-from safeclone.report.safety import write_report
+import lazy_loader
 
-__all__ = ["comparison_text", "differences", "write_comparison", "write_report"]
+# Names load on first use, so that opening a run does not import Matplotlib.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
