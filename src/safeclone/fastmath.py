@@ -33,7 +33,7 @@ def _odd(coefficients: list[float], x: Array) -> Array:
     return total * x
 
 
-def _once(value: Array) -> Array:
+def once(value: Array) -> Array:
     """`value`, computed once however many expressions use it.
 
     XLA copies a chain of cheap operations into each of its users, but never a division. Ending
@@ -52,13 +52,13 @@ def wrap(angle: Array) -> Array:
 @jax.custom_jvp
 def sin(x: Array) -> Array:
     """The sine."""
-    return _once(_odd(_SIN, wrap(x)))
+    return once(_odd(_SIN, wrap(x)))
 
 
 @jax.custom_jvp
 def cos(x: Array) -> Array:
     """The cosine."""
-    return _once(_odd(_SIN, np.pi / 2 - jnp.abs(wrap(x))))
+    return once(_odd(_SIN, np.pi / 2 - jnp.abs(wrap(x))))
 
 
 @jax.custom_jvp
@@ -67,7 +67,7 @@ def arctan(x: Array) -> Array:
     size = jnp.abs(x)
     angle = _odd(_ARCTAN, jnp.minimum(size, 1) / jnp.maximum(size, 1))
     angle = jnp.where(size > 1, np.pi / 2 - angle, angle)
-    return _once(jnp.where(x < 0, -angle, angle))
+    return once(jnp.where(x < 0, -angle, angle))
 
 
 sin.defjvps(lambda tangent, _, x: tangent * cos(x))

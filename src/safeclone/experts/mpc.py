@@ -13,6 +13,7 @@ from safeclone.batching import batched, chunk_size, compiled, in_chunks
 from safeclone.errors import InputError
 from safeclone.experts import riccati
 from safeclone.experts.base import Expert, Labeller, Labels
+from safeclone.fastmath import once
 from safeclone.system import Action, State, System
 
 STEP_SIZES = (1.0, 0.4, 0.1)
@@ -155,12 +156,11 @@ class Solver:
         still = jnp.eye(jacobians.shape[1], jacobians.shape[2])[None, :, :, None]
         jacobians = jnp.where(active, jacobians, still)
 
-        slopes = _jacobian(self.residuals, plan.states)
-        sides = jnp.concatenate([_over(self.residuals, plan.states)[:, :, None], slopes], axis=2)
-        penalties = jax.vmap(riccati.product)(slopes, sides)
-        costs = _over(_quadratic(self._stage), points)
+        sides = _linearised(self.residuals, plan.states)
+        penalties = jax.vmap(riccati.product)(sides[:, :, 1:], sides)
+        costs = _linearised(jax.grad(self._stage), points)
         costs += jnp.pad(penalties[:-1], ((0, 0), (0, m), (0, m), (0, 0)))
-        terminal = _over(_quadratic(self._final), plan.states[-1:])[0] + penalties[-1]
+        terminal = _linearised(jax.grad(self._final), plan.states[-1:])[0] + penalties[-1]
         gains = riccati.gains(
             jacobians, jnp.where(active, costs, 0), terminal, plan.actions, plan.damping
         )
@@ -186,7 +186,7 @@ class Solver:
         reached, actions = jax.lax.scan(advance, start, inputs)[1]
         states = jnp.concatenate([start[None], reached])
         stages = _over(self._stage, jnp.concatenate([states[:-1], actions], axis=1))
-        stages += jnp.sum(_over(self.residuals, reached) ** 2, axis=1) / 2
+        stages += riccati.total(_over(self.residuals, reached).swapaxes(0, 1) ** 2) / 2
         costs = jnp.where((steps < reach)[:, None], stages, 0).sum(axis=0)
         costs += (_over(self._final, reached[-1:]) - _over(self._final, start[None]))[0]
 
@@ -232,6 +232,9 @@ def _jacobian(
     return _unflat(jax.vmap(column, 0, 1)(jnp.eye(len(flat), dtype=flat.dtype)), len(points))
 
 
-def _quadratic(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """A function that gives [gradient Hessian]."""
-    return lambda x: jnp.column_stack([jax.grad(function)(x), jax.hessian(function)(x)])
+def _linearised(
+    function: Callable[[Array], Array], points: Float[Array, "steps size batch"]
+) -> Array:
+    """[value Jacobian] at every point. For a gradient, that is [gradient Hessian]."""
+    parts = _over(function, points)[:, :, None], _jacobian(function, points)
+    return jnp.concatenate([once(part) for part in parts], axis=2)

@@ -4,14 +4,25 @@ The batch is the last axis of every array. These matrices are too small for a BL
 products are written as sums of elementwise terms, which vectorise across the batch.
 """
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from safeclone.fastmath import once
+
+_UNROLLED = 24
+
+
+def total(terms: Array) -> Array:
+    """The sum over the first axis. A short one is faster written out than as a reduction."""
+    return once(reduce(jnp.add, terms)) if 0 < len(terms) <= _UNROLLED else terms.sum(axis=0)
+
 
 def product(left: Float[Array, "k i batch"], right: Float[Array, "k j batch"]) -> Array:
     """leftᵀ right."""
-    return jnp.sum(left[:, :, None] * right[:, None], axis=0)
+    return total(left[:, :, None] * right[:, None])
 
 
 def _solve(matrix: Array, sides: Array, free: Array) -> Array:
@@ -23,7 +34,7 @@ def _solve(matrix: Array, sides: Array, free: Array) -> Array:
     for index in range(size):
         row = table[index] / jnp.maximum(jnp.abs(table[index, index]), 1e-12)[None]
         table = table - (table[:, index] - identity[:, index])[:, None] * row[None]
-    return table[:, size:]
+    return once(table[:, size:])
 
 
 def gains(
