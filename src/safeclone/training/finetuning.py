@@ -24,6 +24,7 @@ from safeclone.training.objective import NOISE, WALL, Objective, least_margin
 
 ROUNDS = 12
 """A round is one step of SCPO, which projects the change that many steps of Adam propose."""
+ATTEMPTS = 3
 EPISODES = 512
 FLOOR = 0.1
 """An episode must keep this margin, or half of what it had if that is less."""
@@ -93,7 +94,9 @@ class Finetuner:
 
     def init(self) -> TuningState:
         """The state before the first round."""
-        optimizer = scpo.init(self.problem, self._sample(self.start, 0)[0])
+        optimizer = scpo.init(
+            self.problem, self._sample(self.start, 0, self.groups["range"].starts[:0])[0]
+        )
         history = np.zeros((self.rounds + 1, 3))
         history[0] = (optimizer.loss, *self._validate(self.start))
         zero = np.zeros((), np.int32)
@@ -103,8 +106,7 @@ class Finetuner:
         """One round."""
         optimizer, index = state.optimizer, int(state.round) + 1
         policy = self._policy(optimizer.weights)
-        batch, minibatches = self._sample(policy, index)
-        change = self.objective.propose(policy.weights, minibatches, 1 - (index - 1) / self.rounds)
+        batch, change = self._proposal(policy, index)
         handed = jax.tree.unflatten(jax.tree.structure(optimizer.proposal), jax.tree.leaves(change))
         # A least margin has kinks, so the curvature seen in one direction says little of the next.
         optimizer = optimizer._replace(proposal=handed, curvature=0 * optimizer.curvature)
@@ -187,10 +189,31 @@ class Finetuner:
                 )
         return values
 
-    def _sample(self, policy: Policy, index: int) -> tuple[Any, Any]:
+    def _proposal(self, policy: Policy, index: int) -> tuple[Any, Any]:
+        """A batch to judge steps by, and a change of the weights.
+
+        A recovery that a change loses is a cliff, which no projection can see from afar. So the
+        change is made again, with the starts of those episodes in its minibatches.
+        """
+        starts, floors = self.groups["range"].starts, self.floors["range"]
+        lost = np.zeros(len(starts), bool)
+        for _ in range(ATTEMPTS):
+            batch, minibatches = self._sample(policy, index, starts[lost])
+            share = 1 - (index - 1) / self.rounds
+            change = self.objective.propose(policy.weights, minibatches, share)
+            room = self._margins(
+                policy.with_weights(optax.tree.add(policy.weights, change)), "range"
+            )
+            failing = (room[:, : floors.shape[1]] < floors).any(axis=1)
+            if not (failing & ~lost).any():
+                break
+            lost |= failing
+        return batch, change
+
+    def _sample(self, policy: Policy, index: int, lost: np.ndarray) -> tuple[Any, Any]:
         rng = seeds.stream(self.seed, "finetune", index)
         run = rollout(self.system, policy, *self.groups["noisy"], rng)
-        return self.objective.sample(policy, probes.visited([run], 8 * EPISODES, rng), rng)
+        return self.objective.sample(policy, probes.visited([run], 8 * EPISODES, rng), lost, rng)
 
     def _validate(self, policy: Policy) -> tuple[int, int]:
         rng = seeds.stream(self.seed, "finetune", "validation")

@@ -42,19 +42,23 @@ class Objective:
         self.scale = float(np.nanmean(np.abs(costs))) or 1.0
         self.propose = jax.jit(self._propose)
 
-    def sample(self, policy: Policy, visited: np.ndarray, rng: np.random.Generator) -> Any:
+    def sample(
+        self, policy: Policy, visited: np.ndarray, lost: np.ndarray, rng: np.random.Generator
+    ) -> Any:
         """One batch of episodes to judge steps by, and `STEPS` minibatches to propose them.
 
         An episode is a start, noise and parameters. The batch begins at `visited` states, and so
         does half of each minibatch. The rest begin in the operating range, where the first policy
         recovers, and half of those where `policy` comes closest to a limit. Without them, the
-        policy would forget how to recover.
+        policy would forget how to recover. Any `lost` starts make up a quarter of the closest.
         """
         system, steps, count = self.system, 2 * self.task.horizon, STEPS * BATCH
         wide = system.sample_range(rng, len(visited) * 2)
         wide = wide[least_margin(self.task, self.start, wide) > 0]
         wide = wide[np.argsort(least_margin(self.task, policy, wide))]
-        pools = [visited, visited, wide, wide[: len(wide) // 16]]
+        closest = wide[: len(wide) // 16]
+        repeated = np.repeat(lost, 1 + len(closest) // (3 * max(len(lost), 1)), axis=0)
+        pools = [visited, visited, wide, np.concatenate([closest, repeated])]
         starts = [rng.choice(pool if len(pool) else visited, count // 4) for pool in pools]
         noise = rng.normal(0, NOISE, (count, steps, len(system.actions))).astype(np.float32)
         cases = jax.tree.map(lambda *values: np.array(values), *scenarios(system))
