@@ -10,6 +10,10 @@ from hypothesis import HealthCheck, settings
 import safeclone as sc
 from safeclone.runs.cache import enable_compile_cache
 
+# Most of the tests' time is spent compiling.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile(

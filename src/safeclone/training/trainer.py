@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -52,16 +52,7 @@ class Trainer:
             raise InputError(f"The effort is too high. {error.errors()[0]['msg']}.") from error
         self.network = network_of(self.system)
         self._weights = self.network.init(seeds.stream(settings.seed, "weights"), settings.hidden)
-        self._policy = Policy.trace(
-            self.network.act,
-            self._weights,
-            states=self.system.states,
-            actions=self.system.actions,
-            low=self.system.low,
-            high=self.system.high,
-            name=task.name,
-            converters=task.converters,
-        )
+        self._policy = _traced(task, settings.hidden)
         self.expert = None if data and settings.log_only else experts.resolve(task)
         if self.expert is None and data is None:
             raise InputError("The task needs an expert or a cost, or training needs a log (data).")
@@ -293,3 +284,19 @@ class Trainer:
         ):
             return state._replace(best=state.method.params, best_round=state.round)
         return state
+
+
+@lru_cache(maxsize=8)
+def _traced(task: Task, hidden: tuple[int, ...]) -> Policy:
+    """A policy to put weights in. Runs that share it share their compiled closed loop."""
+    system, network = task.system, network_of(task.system)
+    return Policy.trace(
+        network.act,
+        network.init(seeds.stream("shapes"), hidden),
+        states=system.states,
+        actions=system.actions,
+        low=system.low,
+        high=system.high,
+        name=task.name,
+        converters=task.converters,
+    )
