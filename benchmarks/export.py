@@ -14,24 +14,9 @@ from safeclone.export.onnx_model import IR_VERSION, OPSET
 from safeclone.export.runtime import c_controller
 from safeclone.network import Network
 from safeclone.policy import Policy
-from safeclone.task import Task
+from safeclone.training.trainer import untrained
 
 HIDDEN = (64, 64, 64)
-
-
-def untrained(task: Task) -> Policy:
-    """The task's features and a tanh network. The time of a call does not depend on training."""
-    system = task.system
-    network = Network(system)
-    return Policy.trace(
-        network.act,
-        network.init(seeds.stream("export benchmark"), HIDDEN),
-        states=system.states,
-        actions=system.actions,
-        low=system.low,
-        high=system.high,
-        converters=task.converters,
-    )
 
 
 def bare_network(weights: list[np.ndarray]) -> bytes:
@@ -65,7 +50,7 @@ def one_call(session: onnxruntime.InferenceSession, states: np.ndarray) -> float
 
 def rows() -> Iterator[Row]:
     task = tasks.load("racing", {}, None)
-    policy = untrained(task)
+    policy = untrained(task, HIDDEN)  # The time of a call does not depend on training.
     states = task.system.sample_range(seeds.stream("export benchmark", "states"), 20_000)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

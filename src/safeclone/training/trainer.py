@@ -52,7 +52,7 @@ class Trainer:
             raise InputError(f"The effort is too high. {error.errors()[0]['msg']}.") from error
         self.network = network_of(self.system)
         self._weights = self.network.init(seeds.stream(settings.seed, "weights"), settings.hidden)
-        self._policy = _traced(task, settings.hidden)
+        self._policy = untrained(task, settings.hidden)
         self.expert = None if data and settings.log_only else experts.resolve(task)
         if self.expert is None and data is None:
             raise InputError("The task needs an expert or a cost, or training needs a log (data).")
@@ -287,7 +287,7 @@ class Trainer:
 
 
 @lru_cache(maxsize=8)
-def _traced(task: Task, hidden: tuple[int, ...]) -> Policy:
+def untrained(task: Task, hidden: tuple[int, ...]) -> Policy:
     """A policy to put weights in. Runs that share it share their compiled closed loop."""
     system, network = task.system, network_of(task.system)
     return Policy.trace(
