@@ -50,18 +50,21 @@ def wrap(angle: Array) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit
 def sin(x: Array) -> Array:
     """The sine."""
     return once(_odd(_SIN, wrap(x)))
 
 
 @jax.custom_jvp
+@jax.jit
 def cos(x: Array) -> Array:
     """The cosine."""
     return once(_odd(_SIN, np.pi / 2 - jnp.abs(wrap(x))))
 
 
 @jax.custom_jvp
+@jax.jit
 def arctan(x: Array) -> Array:
     """The inverse tangent."""
     size = jnp.abs(x)

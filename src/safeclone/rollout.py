@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from safeclone import seeds
 from safeclone.batching import chunk_size, compiled, in_chunks
 from safeclone.errors import InputError, unknown
+from safeclone.fusion import fused, fused_both_ways
 from safeclone.system import Action, Params, State, System
 
 Controller = Callable[[Float[np.ndarray, "episodes n"]], Float[np.ndarray, "episodes m"]]
@@ -160,9 +161,11 @@ def _in_blocks(
 
 @lru_cache(maxsize=8)
 def _block(system: System) -> Callable[..., Any]:
+    plant = fused(system.step)
+
     def block(act: Callable[[State], Action], params: Params, state: State, *noise: Array) -> Any:
         def advance(state: State, noise: Any) -> tuple[State, tuple[State, Action]]:
-            step = _step(system, act, lambda x, u: system.step(x, u, params), state, *noise)
+            step = _step(system, act, lambda x, u: plant(x, u, params), state, *noise)
             return step[0], step
 
         return jax.lax.scan(advance, state, noise)
@@ -188,14 +191,16 @@ def predict(
     params: Params,
     first: Action | None = None,
 ) -> tuple[Float[Array, "steps n"], Float[Array, "steps m"]]:
-    """Roll the *model* forward inside JAX, differentiably: the states reached, and the actions.
+    """Roll the *model* forward inside JAX, for `jax.grad` too: the states reached, and the actions.
 
     `first`, if given, takes the place of the first action.
     """
 
+    model = fused_both_ways(system.model)
+
     def advance(state: State, index: Array) -> tuple[State, tuple[State, Action]]:
         action = act(state) if first is None else jnp.where(index == 0, first, act(state))
-        state = system.model(state, action, params)
+        state = model(state, action, params)
         return state, (state, action)
 
     return jax.lax.scan(advance, state, jnp.arange(steps))[1]

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from safeclone import seeds
 from safeclone.batching import batched
 from safeclone.errors import InputError, unknown
+from safeclone.fusion import fused
 from safeclone.signals import Signal, as_signals
 
 State = Float[Array, " n"]
@@ -150,7 +151,8 @@ class System:
     def advance(self) -> Callable[[Params, np.ndarray, np.ndarray], np.ndarray]:
         """`advance(params, states, actions)`: the plant's next states for a batch."""
         if not self.black_box:
-            return batched(lambda params, x, u: self.step(x, u, params), shared=1, chunk=256)
+            step = fused(self.step)
+            return batched(lambda params, x, u: step(x, u, params), shared=1, chunk=256)
         return lambda params, states, actions: np.array(
             [self.step(x.copy(), u.copy(), params) for x, u in zip(states, actions, strict=True)],
             np.float32,

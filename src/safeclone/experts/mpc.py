@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from safeclone.errors import InputError
 from safeclone.experts import riccati
 from safeclone.experts.base import Expert, Labeller, Labels
 from safeclone.fastmath import once
+from safeclone.fusion import fused
 from safeclone.system import Action, State, System
 
 STEP_SIZES = (1.0, 0.4, 0.1)
@@ -152,7 +154,7 @@ class Solver:
         m = plan.actions.shape[1]
         points = jnp.concatenate([plan.states[:-1], plan.actions], axis=1)
         active = (jnp.arange(self.mpc.horizon) < reach)[:, None, None, None]
-        jacobians = _jacobian(self._next, points)
+        jacobians = fused(partial(_jacobian, self._next))(points)
         still = jnp.eye(jacobians.shape[1], jacobians.shape[2])[None, :, :, None]
         jacobians = jnp.where(active, jacobians, still)
 
@@ -161,7 +163,7 @@ class Solver:
         costs = _linearised(jax.grad(self._stage), points)
         costs += jnp.pad(penalties[:-1], ((0, 0), (0, m), (0, m), (0, 0)))
         terminal = _linearised(jax.grad(self._final), plan.states[-1:])[0] + penalties[-1]
-        gains = riccati.gains(
+        gains = fused(riccati.gains)(
             jacobians, jnp.where(active, costs, 0), terminal, plan.actions, plan.damping
         )
         return plan._replace(gains=gains)
@@ -175,7 +177,7 @@ class Solver:
         def advance(state: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
             index, *rows = inputs
             reference, action, gain = (jnp.tile(row, tries) for row in rows)
-            correction = jnp.sum(gain[:, 1:] * (state - reference)[None], axis=1)
+            correction = riccati.total(gain[:, 1:].swapaxes(0, 1) * (state - reference)[:, None])
             action = (action + sizes * gain[:, 0] + feedback * correction).clip(-1, 1)
             after = jax.vmap(self._next, -1, -1)(jnp.concatenate([state, action]))
             after = jnp.where(index < reach, after, state)
@@ -183,7 +185,7 @@ class Solver:
 
         start, steps = jnp.tile(start, tries), jnp.arange(self.mpc.horizon)
         inputs = (steps, plan.states[:-1], plan.actions, plan.gains)
-        reached, actions = jax.lax.scan(advance, start, inputs)[1]
+        reached, actions = fused(partial(jax.lax.scan, advance))(start, inputs)[1]
         states = jnp.concatenate([start[None], reached])
         stages = _over(self._stage, jnp.concatenate([states[:-1], actions], axis=1))
         stages += riccati.total(_over(self.residuals, reached).swapaxes(0, 1) ** 2) / 2

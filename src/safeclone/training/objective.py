@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
+from safeclone.fusion import fused_both_ways
 from safeclone.policy import Policy
 from safeclone.rollout import rollout
 from safeclone.safety.backup import scenarios
@@ -71,11 +72,12 @@ class Objective:
     def loss(self, weights: Mapping[str, Any], episodes: Any) -> Array:
         """The mean over steps of the objective, in its typical size, and of the walls."""
         system, act = self.system, partial(self.start.apply, weights)
+        model = fused_both_ways(system.model)
 
         def episode(start: Array, noise: Array, params: Any) -> Array:
             def advance(state: Array, upset: Array) -> tuple[Array, Array]:
                 action = system.from_unit(system.to_unit(act(state)) + upset)
-                after = system.model(state, action, params)
+                after = model(state, action, params)
                 excess = system.limits(after) / system.limit_change + self.walls
                 excess = jax.nn.softplus(SHARPNESS * excess) / SHARPNESS
                 penalty = STIFFNESS * jnp.sum(jnp.log1p(excess**2))

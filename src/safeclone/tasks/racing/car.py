@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from safeclone.fastmath import arctan, cos, sin
+from safeclone.fastmath import arctan, cos, once, sin
 from safeclone.integrate import discretize
 from safeclone.signals import Signal
 from safeclone.system import Action, Params, State
@@ -121,9 +121,9 @@ class Car(BaseModel):
             along, across = cos(steer), sin(steer)
             cos_psi, sin_psi = cos(psi), sin(psi)
             return (
-                accel * (1 + along) / 2 - front * across / self.mass + yaw_rate * vy,
-                accel * across / 2 + (front * along + rear) / self.mass - yaw_rate * vx,
-                (self.front * front * along - self.rear * rear) / self.inertia,
+                once(accel * (1 + along) / 2 - front * across / self.mass + yaw_rate * vy),
+                once(accel * across / 2 + (front * along + rear) / self.mass - yaw_rate * vx),
+                once((self.front * front * along - self.rear * rear) / self.inertia),
                 vx * cos_psi - vy * sin_psi,
                 vx * sin_psi + vy * cos_psi,
                 yaw_rate,

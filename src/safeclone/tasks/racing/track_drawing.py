@@ -29,9 +29,12 @@ def outline(track: Track, pieces: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
 def draw_track(axes: "Axes", track: Track) -> None:
     """Draw the road, its edges, the reference line and the start line, in metres."""
+    from matplotlib.patches import Polygon
+
     line, left, right = outline(track, pieces=max(1, 600 // len(track.lengths)))
     road = np.concatenate([left, right[::-1]])
-    axes.fill(road.real, road.imag, color="0.93", linewidth=0, zorder=0)
+    # `axes.fill` would walk its points one by one for limits, which the edges set anyway.
+    axes.add_artist(Polygon(np.c_[road.real, road.imag], color="0.93", linewidth=0, zorder=0))
     for edge in (left, right):
         axes.plot(edge.real, edge.imag, color="0.25", linewidth=0.8, zorder=1)
     axes.plot(line.real, line.imag, color="0.65", linewidth=0.5, linestyle="--", zorder=1)

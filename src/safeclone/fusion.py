@@ -1,0 +1,59 @@
+"""Compile a stretch of small operations into one CPU kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+# XLA hands products, reductions, scatters and sorts to libraries, which a kernel cannot call.
+_PLAIN = frozenset(
+    """
+    abs add add_any and atan2 broadcast_in_dim ceil clamp concatenate cond convert_element_type
+    copy copy_p cos custom_jvp_call div dynamic_slice eq exp expm1 floor gather ge gt integer_pow
+    iota is_finite jit le log log1p logistic lt max min mul ne neg not or pad pow rem reshape rev
+    round rsqrt scan select_n sign sin slice split sqrt square squeeze stack stop_gradient sub tan
+    tanh tile transpose unstack xla_metadata_value
+    """.split()  # noqa: SIM905
+)
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of arrays, as one kernel if it is plain arithmetic, and else as it is.
+
+    On a CPU, XLA dispatches each loop over a batch separately, which costs a third of a small
+    model's time. It joins the loops itself for tiny arrays only. This marks a call as it would.
+    Take derivatives inside `function`, where their operations are checked too.
+    """
+    jitted = jax.jit(function)
+
+    def marked(*arguments: Any) -> Any:
+        results, jaxpr = jitted(*arguments), jitted.trace(*arguments).jaxpr.jaxpr
+        # The mark goes to whatever made a result, so none may be just passed through.
+        made = {id(result) for equation in jaxpr.eqns for result in equation.outvars}
+        ours = made.issuperset(map(id, jaxpr.outvars))
+        if not (ours and _plain(jaxpr) and jax.default_backend() == "cpu"):
+            return results
+        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+    return marked
+
+
+def fused_both_ways(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`fused`, with one more kernel for the gradient. It has no forward-mode derivative.
+
+    That kernel computes `function` again, which costs less than storing what it had computed.
+    """
+    forward = fused(function)
+    backward = fused(lambda arguments, cotangent: jax.vjp(function, *arguments)[1](cotangent))
+    both = jax.custom_vjp(forward)
+    both.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
+    return both
+
+
+def _plain(jaxpr: Jaxpr) -> bool:
+    return all(
+        equation.primitive.name in _PLAIN and all(map(_plain, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
