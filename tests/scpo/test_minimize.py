@@ -135,7 +135,7 @@ def test_a_value_that_is_not_finite_is_infeasible(bad):
 def test_the_update_is_zero_when_the_retries_run_out():
     problem = scpo.Problem(loss, lambda x: 1.0 if x.any() else -1.0, START, retries=2, map=map)
     before = scpo.init(problem)
-    problem.sample = lambda points: -np.ones((len(points), 1))  # a bank that hides the wall
+    problem.sample = lambda _, updates: -np.ones((len(updates), 1))  # a bank that hides the wall
     after, info = scpo.step(problem, before)
     assert (info.accepted, info.rejections, after.stalls) == (False, 3, 1)
     np.testing.assert_array_equal(after.weights, before.weights)

@@ -34,6 +34,7 @@ class Bank(NamedTuple):
     """The rows of `candidates` are D's columns; the update minimises ½ ξᵀ metric ξ − pullᵀξ."""
 
     candidates: Float[np.ndarray, "candidates weights"]
+    gram: Float[np.ndarray, "candidates candidates"]
     metric: Float[np.ndarray, "candidates candidates"]
     pull: Float[np.ndarray, " candidates"]
 
@@ -41,7 +42,8 @@ class Bank(NamedTuple):
         """The bank of the candidates where `keep` is true."""
         if keep.all():
             return self
-        return Bank(self.candidates[keep], self.metric[np.ix_(keep, keep)], self.pull[keep])
+        both = np.ix_(keep, keep)
+        return Bank(self.candidates[keep], self.gram[both], self.metric[both], self.pull[keep])
 
 
 def paper_bank(problem: Problem, state: State, raw: Vector, width: int) -> Bank:
@@ -49,7 +51,8 @@ def paper_bank(problem: Problem, state: State, raw: Vector, width: int) -> Bank:
     old = state.memory[: width - 1][::-1]
     old = old[np.abs(old @ raw) < _COLLINEAR * np.linalg.norm(old, axis=1) * np.linalg.norm(raw)]
     candidates = np.array([_representable(problem, state, row) for row in (*old, raw)])
-    return Bank(candidates, candidates @ candidates.T, candidates @ raw)
+    gram = candidates @ candidates.T
+    return Bank(candidates, gram, gram, candidates @ raw)
 
 
 def sliding_bank(
@@ -73,44 +76,43 @@ def sliding_bank(
     last = deque(memory[1:])
     # A random direction tells about the normals only when the weights are few.
     random = min(0.35, 100 / layout.size) * width
-    basis = np.empty((width, layout.size))
-    candidates = np.empty_like(basis)
-    bends: list[Vector] = []
+    # The basis need only be roughly orthogonal, since S is measured on the candidates.
+    basis = np.empty((width, layout.size), np.float32)
+    candidates, bends = np.empty(basis.shape), np.empty(basis.shape)
+    count = bent = 0
 
     def bend() -> Vector:
-        change = problem.gradient(state.weights + candidates[len(bends)], batch)[1] - gradient
-        bends.append(np.nan_to_num(change, posinf=0, neginf=0))
-        return bends[-1]
+        nonlocal bent
+        moved = problem.gradient(state.weights + candidates[bent], batch)[1]
+        change = np.subtract(moved, gradient, out=bends[bent])
+        change[~np.isfinite(change)] = 0
+        bent += 1
+        return change
 
-    count = 0
     while count < width:
         if first:
             direction = first.popleft()
         elif count + len(last) >= width:
             direction = last.popleft()
-        elif len(bends) < count and count + len(last) + random < width:
+        elif bent < count and count + len(last) + random < width:
             direction = bend()
         else:
-            direction = rng.standard_normal(layout.size)
-        before = np.linalg.norm(direction)
-        for _ in range(2):
-            direction = direction - (basis[:count] @ direction) @ basis[:count]
-        if (after := np.linalg.norm(direction)) > 1e-4 * before:
-            basis[count] = direction / after
+            direction = rng.standard_normal(layout.size, np.float32)
+        if _extend(basis, count, direction):
             candidates[count] = _representable(problem, state, length * basis[count])
             count += 1
 
-    gram, pull = candidates @ candidates.T, -candidates @ gradient
+    gram, pull = candidates @ candidates.T, -(candidates @ gradient)
     if raw is not None:
         # One BFGS update of the identity, after which the metric maps `raw` to the pull.
         along, gain = candidates @ raw, -gradient @ raw
         across = gain / (raw @ raw) * (gram - np.outer(along, along) / (raw @ raw))
-        return Bank(candidates, across + np.outer(pull, pull) / gain, pull)
-    while len(bends) < width:
+        return Bank(candidates, gram, across + np.outer(pull, pull) / gain, pull)
+    while bent < width:
         bend()
-    hessian = np.array([candidates @ change for change in bends])
+    hessian = bends @ candidates.T
     roots, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-    return Bank(candidates, (axes * np.abs(roots)) @ axes.T + state.damping * gram, pull)
+    return Bank(candidates, gram, (axes * np.abs(roots)) @ axes.T + state.damping * gram, pull)
 
 
 def remembered(
@@ -138,6 +140,18 @@ def remembered(
 def weight_scale(weights: Vector) -> float:
     """The size against which a change of the weights counts as small."""
     return max(float(np.sqrt(np.mean(weights**2))), 1.0)
+
+
+def _extend(basis: np.ndarray, count: int, direction: Vector) -> bool:
+    """Set row `count` to the part of `direction` that is across the rows before it, if any is."""
+    row, before = basis[count], basis[:count]
+    np.divide(direction, np.linalg.norm(direction) or 1, out=row)
+    row -= (before @ row) @ before
+    if (left := np.linalg.norm(row)) < 0.1:  # So much cancelled that rounding could tilt the rest.
+        row -= (before @ row) @ before
+        left = np.linalg.norm(row)
+    row /= left or 1
+    return bool(left > 1e-4)
 
 
 def _representable(problem: Problem, state: State, update: Vector) -> Vector:

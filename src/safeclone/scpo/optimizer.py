@@ -129,10 +129,10 @@ def step(
     else:
         bank = sliding_bank(problem, state, gradient, raw, min(width, len(gradient)), batch)
 
-    bank = bank.select(bank.candidates.any(axis=1))
+    bank = bank.select(bank.gram.diagonal() > 0)
     if not len(bank.candidates):
         return _stalled(state, raw)
-    samples = problem.sample(state.weights + bank.candidates)
+    samples = problem.sample(state.weights, bank.candidates)
     state = state._replace(evaluations=np.asarray(state.evaluations + len(samples)))
     usable = np.isfinite(samples).all(axis=1)
     if not usable.any():
@@ -146,7 +146,7 @@ def step(
 def _region(
     problem: Problem, state: State, bank: Bank, samples: np.ndarray
 ) -> tuple[State, Region]:
-    gram, values = bank.candidates @ bank.candidates.T, np.asarray(state.values, np.float64)
+    gram, values = bank.gram, np.asarray(state.values, np.float64)
     # A bank that runs along a constraint hides its slope, so earlier banks have a say.
     slopes = (np.abs(samples - values[:, None]) / np.sqrt(gram.diagonal())).max(axis=1)
     slopes = np.maximum(slopes, 0.95 * state.slopes)

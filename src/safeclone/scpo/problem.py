@@ -161,16 +161,18 @@ class Problem:
         """The constraints by a plain call, with infinity for any value that is not finite."""
         return self._checked(self._constraints(self.params(weights)))
 
-    def sample(self, points: np.ndarray) -> np.ndarray:
-        """The constraints at every row of `points`, one row each."""
+    def sample(self, weights: Vector, updates: np.ndarray) -> np.ndarray:
+        """The constraints after each of the `updates`, one row each."""
         if self._map is not None:
-            results = self._map(self._constraints, (self.params(point) for point in points))
+            results = self._map(self._constraints, (self.params(weights + row) for row in updates))
             return np.array([self._checked(result) for result in results])
         # Padding to one of a few sizes keeps a bank of changing width from recompiling.
         most = self.settings.bank_size
-        rows = next((size for size in (8, 24) if len(points) <= size < most), most)
-        padded = np.pad(points, ((0, max(rows - len(points), 0)), (0, 0)), mode="edge")
-        return _finite(np.asarray(self._batched(padded))[: len(points)])
+        rows = next((size for size in (8, 24) if len(updates) <= size < most), most)
+        points = np.empty((rows, len(weights)), jax.dtypes.canonicalize_dtype(float))
+        np.add(weights, updates, out=points[: len(updates)])
+        points[len(updates) :] = weights
+        return _finite(np.asarray(self._batched(points))[: len(updates)])
 
     def _checked(self, result: Any) -> np.ndarray:
         values = _vector(_parts(result))
@@ -181,7 +183,7 @@ class Problem:
     def _traceable(self) -> bool:
         """Whether the batched constraints run, and agree with the plain call at the start."""
         try:
-            traced = self.sample(self.layout.start[None])[0]
+            traced = self.sample(self.layout.start, np.zeros((1, self.layout.size)))[0]
         except Exception:
             return False
         size = np.abs(self.start_values[np.isfinite(self.start_values)]).max(initial=0)
