@@ -84,7 +84,7 @@ def growth(size: int) -> Row:
 
 def regression() -> Row:
     seconds, run = timed(lambda: scpo_regression.train("sliding", 0, 6000))
-    others, paper = timed(lambda: scpo_regression.train("paper", 0, 6000, 0.03, 32))
+    others, paper = timed(lambda: scpo_regression.train("paper", 0, 6000, 0.1, 32))
     return (
         "Constrained regression, up to 6,000 evaluations, with compiling",
         f"{seconds:.1f} s to an error of {run['loss'][-1]:.3f}",
@@ -95,5 +95,5 @@ def regression() -> Row:
 def rows() -> Iterator[Row]:
     yield projection(16, 128, 30)
     yield projection(64, 4096, 3)
-    yield from map(growth, (10_000, 100_000, 1_000_000))
+    yield from map(growth, (10_000, 100_000, 1_000_000, 3_000_000))
     yield regression()

@@ -6,6 +6,7 @@ import numpy as np
 
 from safeclone import scpo
 from safeclone.experiments import reproduce, scpo_regression
+from safeclone.network import mlp
 
 
 def results(name, folder):
@@ -27,11 +28,12 @@ def test_only_the_penalty_violates_in_regression(tmp_path):
     assert found["sliding"]["loss"][0] < 0.5 * found["paper"]["loss"][0]
 
 
-def test_the_default_fits_the_regression():
+def test_the_default_fits_the_regression_and_hardly_overshoots():
     loss, weights, _ = scpo_regression.setup(0)
     result = scpo.minimize(loss, scpo_regression.constraints, weights, steps=70)
     assert result.loss <= 0.06
     assert np.max(result.history.worst) <= 0
+    assert np.abs(mlp(result.params, scpo_regression.FINE)).max() <= 1.42
 
 
 def test_only_cloning_diverges_in_control(tmp_path):

@@ -19,11 +19,12 @@ from safeclone.report.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from safeclone.report.page import subplots
 
 TITLE = "SCPO: regression within output bounds"
-LIMIT, MARGIN, GOAL, OVERSHOOT = 1.4, 0.025, 0.06, 0.02
+LIMIT, GOAL, OVERSHOOT = 1.4, 0.06, 0.02
+UNITS, WIDE, SLOPE = 24, 64, 10
 FINE: Any = np.linspace(-3, 3, 63 * 16 + 1, dtype=np.float32)[:, None]
 GRID = FINE[::16]
 METHODS = LABELS | {
-    "margin": "SCPO, our default with a margin",
+    "wide": f"SCPO, our default with {WIDE} units",
     "adam": "SCPO, ours with Adam's steps",
     "penalty": "Soft penalty",
 }
@@ -41,21 +42,15 @@ def constraints(weights: Weights) -> jax.Array:
     return jnp.abs(mlp(weights, GRID)[:, 0]) - LIMIT
 
 
-@jax.jit
-def _with_margin(weights: Weights) -> jax.Array:
-    return constraints(weights) + MARGIN
-
-
-def setup(seed: int) -> tuple[Any, Weights, float]:
-    """The loss on 256 uniform points, weights to start from, and the clipped target's loss."""
-    rng, hidden = seeds.stream(seed, "scpo-regression"), 32
-    x = rng.uniform(-3, 3, (256, 1)).astype(np.float32)
+def setup(seed: int, units: int = UNITS) -> tuple[Any, Weights, float]:
+    """The loss on 256 evenly spaced points, the first weights, and the clipped target's loss."""
+    rng = seeds.stream(seed, "scpo-regression")
+    x = np.linspace(-3, 3, 256, dtype=np.float32)[:, None]
     y = reference(x)
-    slopes, centres = rng.normal(0, 2, (1, hidden)), rng.uniform(-3, 3, hidden)
+    slopes = SLOPE * rng.choice([-1, 1], (1, units))
     layers = [
-        (slopes, -slopes[0] * centres),
-        (rng.normal(0, hidden**-0.5, (hidden, hidden)), np.zeros(hidden)),
-        (rng.normal(0, 0.1 * hidden**-0.5, (hidden, 1)), np.zeros(1)),
+        (slopes, -slopes[0] * np.linspace(-3, 3, units)),
+        (rng.normal(0, 0.1 * units**-0.5, (units, 1)), np.zeros(1)),
     ]
     weights = jax.tree.map(lambda array: array.astype(np.float32), layers)
 
@@ -81,8 +76,7 @@ def _iterates(
         "paper": {"algorithm": "paper", "proposal": optax.sgd(rate)},
         "adam": {"proposal": optax.adam(rate)},
     }.get(method, {})
-    limits = _with_margin if method == "margin" else constraints
-    problem, rng = scpo.Problem(loss, limits, start, **settings), seeds.stream("minibatches")
+    problem, rng = scpo.Problem(loss, constraints, start, **settings), seeds.stream("minibatches")
     state = scpo.init(problem)
     yield start, 1
     while (left := budget - int(state.evaluations)) > 1 and state.stalls < 100:
@@ -93,7 +87,7 @@ def _iterates(
 
 def train(method: str, seed: int, budget: int, rate: float = 0, batch: int = 0) -> dict[str, Any]:
     """One run on `budget` evaluations of the constraints. A `batch` of 0 is all the data."""
-    loss, start, clipped = setup(seed)
+    loss, start, clipped = setup(seed, WIDE if method == "wide" else UNITS)
     rows = []
     for weights, evaluations in _iterates(method, loss, start, budget, rate, batch):
         rows.append((float(loss(weights)), np.asarray(constraints(weights)).max(), evaluations))
@@ -103,17 +97,21 @@ def train(method: str, seed: int, budget: int, rate: float = 0, batch: int = 0) 
 
 
 def run(study: Study) -> Iterator[Claim]:
-    study.choose("network", "1-32-32-1, tanh", "First-layer units are spread over the interval.")
+    study.choose(
+        "network",
+        f"1-{UNITS}-1, tanh",
+        f"Units start evenly spaced, with slopes of ±{SLOPE}. With far fewer units than grid "
+        "points, the fit has little room to bulge between them. Chosen on seeds from 10 up.",
+    )
     study.choose("penalty", "1 × the summed excess on the grid", "It uses the excess's gradient.")
     budget = study.choose(
         "evaluations", 400 if study.quick else 6000, "Of the constraints, for every method."
     )
-    study.choose("margin", MARGIN, "Taken off the bound at the grid points, in one row only.")
-    count = study.choose("seeds", 1 if study.quick else 3, "Each draws its data and weights.")
+    count = study.choose("seeds", 1 if study.quick else 3, "Each draws its first weights.")
     options = {
-        "paper": [(0.01, 32), (0.1, 32), (0.03, 32), (0.1, 0), (0.03, 0)],
-        "adam": [(0.01, 0), (0.1, 0), (0.03, 0)],
-        "penalty": [(0.001, 0), (0.003, 0), (0.01, 0)],
+        "paper": [(0.03, 32), (0.3, 32), (0.1, 32), (0.3, 0), (0.1, 0), (0.03, 0)],
+        "adam": [(0.3, 0), (0.1, 0), (0.03, 0)],
+        "penalty": [(0.0003, 0), (0.001, 0), (0.003, 0), (0.01, 0)],
     }
     options = study.choose(
         "rates and minibatch sizes",
@@ -148,7 +146,7 @@ def run(study: Study) -> Iterator[Claim]:
             "overshoot": [run["overshoot"] for run in parts],
         }
     results = study.results
-    results["clipped_target"] = [run["clipped"] for run in runs["sliding"]]
+    results["clipped_target"] = runs["sliding"][0]["clipped"]
     _report(study, runs, marks)
 
     paper, ours, penalty = (results[name] for name in ("paper", "sliding", "penalty"))
@@ -176,17 +174,15 @@ def run(study: Study) -> Iterator[Claim]:
     yield Claim(
         f"Ours: The default reaches a mean squared error of at most {GOAL}",
         "about 0.1",
-        f"{spread(ours['loss'])}; clipping the target gives {spread(results['clipped_target'])}",
+        f"{spread(ours['loss'])}; clipping the target gives {results['clipped_target']:.3f}",
         max(ours["loss"]) <= GOAL,
     )
-    tight = results["margin"]
     yield Claim(
-        f"Ours: With a margin of {MARGIN} on the grid, it does so and overshoots by at most "
-        f"{OVERSHOOT} between grid points",
+        f"Ours: The default overshoots by at most {OVERSHOOT} between grid points",
         "not measured",
-        f"error {spread(tight['loss'])}, overshoot {spread(tight['overshoot'], '.3f')}; with no "
-        f"margin it overshoots by {spread(ours['overshoot'], '.3f')}",
-        max(tight["loss"]) <= GOAL and max(tight["overshoot"]) <= OVERSHOOT,
+        f"{spread(ours['overshoot'], '.3f')}; with {WIDE} units, "
+        f"{spread(results['wide']['overshoot'], '.3f')}",
+        max(ours["overshoot"]) <= OVERSHOOT,
     )
 
 
