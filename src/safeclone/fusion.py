@@ -1,11 +1,15 @@
 """Compile a stretch of small operations into one CPU kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
+
+MOST_OPERATIONS = 5000
+"""The time to compile one kernel grows faster than its size."""
 
 # XLA hands products, reductions, scatters and sorts to libraries, which a kernel cannot call.
 _PLAIN = frozenset(
@@ -29,11 +33,8 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     jitted = jax.jit(function)
 
     def marked(*arguments: Any) -> Any:
-        results, jaxpr = jitted(*arguments), jitted.trace(*arguments).jaxpr.jaxpr
-        # The mark goes to whatever made a result, so none may be just passed through.
-        made = {id(result) for equation in jaxpr.eqns for result in equation.outvars}
-        ours = made.issuperset(map(id, jaxpr.outvars))
-        if not (ours and _plain(jaxpr) and jax.default_backend() == "cpu"):
+        results = jitted(*arguments)
+        if jax.default_backend() != "cpu" or not _fits(jitted.trace(*arguments).jaxpr.jaxpr):
             return results
         return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
@@ -52,8 +53,16 @@ def fused_both_ways(function: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def _plain(jaxpr: Jaxpr) -> bool:
-    return all(
-        equation.primitive.name in _PLAIN and all(map(_plain, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+def _fits(jaxpr: Jaxpr) -> bool:
+    names = list(islice(_operations(jaxpr), MOST_OPERATIONS + 1))
+    # The mark goes to whatever made a result, so none may be just passed through.
+    made = {id(result) for equation in jaxpr.eqns for result in equation.outvars}
+    ours = made.issuperset(map(id, jaxpr.outvars))
+    return ours and len(names) <= MOST_OPERATIONS and _PLAIN.issuperset(names)
+
+
+def _operations(jaxpr: Jaxpr) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for inner in jaxprs_in_params(equation.params):
+            yield from _operations(inner)

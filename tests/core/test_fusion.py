@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeclone import fastmath
+from safeclone import fastmath, fusion
 from safeclone.batching import compiled
 from safeclone.fusion import fused, fused_both_ways
 
@@ -74,3 +74,8 @@ def test_gradients_are_the_same(function):
 def test_only_plain_arithmetic_on_a_cpu_becomes_one_kernel(function):
     program = BATCHED[function][1].lower(draw(0)).compile().as_text()
     assert ("inlineable" in program) == (function in PLAIN and jax.default_backend() == "cpu")
+
+
+def test_a_large_function_is_compiled_as_usual(monkeypatch):
+    monkeypatch.setattr(fusion, "MOST_OPERATIONS", 10)
+    assert "inlineable" not in compiled(jax.vmap(fused(arithmetic))).lower(draw(0)).as_text()
