@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.flatten_util import ravel_pytree
 
 MOST_OPERATIONS = 5000
 """The time to compile one kernel grows faster than its size."""
@@ -18,7 +19,7 @@ _PLAIN = frozenset(
     copy copy_p cos custom_jvp_call div dynamic_slice eq exp expm1 floor gather ge gt integer_pow
     iota is_finite jit le log log1p logistic lt max min mul ne neg not or pad pow rem reshape rev
     round rsqrt scan select_n sign sin slice split sqrt square squeeze stack stop_gradient sub tan
-    tanh tile transpose unstack xla_metadata_value
+    tanh tile transpose unstack
     """.split()  # noqa: SIM905
 )
 
@@ -28,15 +29,19 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
     On a CPU, XLA dispatches each loop over a batch separately, which costs a third of a small
     model's time. It joins the loops itself for tiny arrays only. This marks a call as it would.
-    Take derivatives inside `function`, where their operations are checked too.
+    Never differentiate the result: take derivatives inside `function`, or use `fused_both_ways`.
     """
-    jitted = jax.jit(function)
 
     def marked(*arguments: Any) -> Any:
-        results = jitted(*arguments)
-        if jax.default_backend() != "cpu" or not _fits(jitted.trace(*arguments).jaxpr.jaxpr):
+        # XLA 0.10 aborts on a kernel with an argument that its optimiser has left unused. So there
+        # is one argument, which is never a constant, and a witness among the results reads it.
+        packed, unpack = ravel_pytree(arguments)
+        kernel = jax.jit(lambda packed: (function(*unpack(packed)), packed[0] + 1))
+        results, witness = kernel(packed)
+        if jax.default_backend() != "cpu" or not _fits(kernel.trace(packed).jaxpr.jaxpr):
             return results
-        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+        return jax.lax.optimization_barrier((results, witness))[0]
 
     return marked
 
@@ -46,19 +51,17 @@ def fused_both_ways(function: Callable[..., Any]) -> Callable[..., Any]:
 
     That kernel computes `function` again, which costs less than storing what it had computed.
     """
-    forward = fused(function)
     backward = fused(lambda arguments, cotangent: jax.vjp(function, *arguments)[1](cotangent))
-    both = jax.custom_vjp(forward)
-    both.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
+    both = jax.custom_vjp(fused(function))
+    # Calling `both` again keeps JAX from splitting the kernel, which would add arguments.
+    both.defvjp(lambda *arguments: (both(*arguments), arguments), backward)
     return both
 
 
 def _fits(jaxpr: Jaxpr) -> bool:
     names = list(islice(_operations(jaxpr), MOST_OPERATIONS + 1))
-    # The mark goes to whatever made a result, so none may be just passed through.
-    made = {id(result) for equation in jaxpr.eqns for result in equation.outvars}
-    ours = made.issuperset(map(id, jaxpr.outvars))
-    return ours and len(names) <= MOST_OPERATIONS and _PLAIN.issuperset(names)
+    closed = len(jaxpr.invars) == 1  # Traced values in a closure would be further arguments.
+    return closed and len(names) <= MOST_OPERATIONS and _PLAIN.issuperset(names)
 
 
 def _operations(jaxpr: Jaxpr) -> Iterator[str]:

@@ -36,13 +36,19 @@ def movement(x):
 
 
 PLAIN = [arithmetic, movement]
+DEGENERATE = {
+    "identity": lambda x, u: x,
+    "no-op": lambda x, u: x * 1 + 0,
+    "constant": lambda x, u: jnp.ones(3),
+    "an argument that XLA drops": lambda x, u: jnp.sin(jnp.concatenate([x, u])[:3]),
+    "a table that JAX hoists": lambda x, u: x * jnp.asarray(TABLE)[x[0].astype(int).clip(0, 8)] + u,
+}
 OTHERS = {
     "product": lambda x: jnp.outer(x, x) @ x,
     "reduction": lambda x: x * x.sum(),
     "scatter": lambda x: x.at[(x[0] > 0).astype(jnp.int32)].set(1.0),
     "sort": jnp.sort,
     "callback": lambda x: jax.pure_callback(np.negative, x, x, vmap_method="expand_dims"),
-    "identity": lambda x: x,
 }
 BATCHED = {
     function: [compiled(jax.vmap(form)) for form in (function, fused(function))]
@@ -61,7 +67,7 @@ def test_results_are_the_same(function, seed):
     np.testing.assert_allclose(joined, plain, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("function", [*PLAIN, OTHERS["reduction"], OTHERS["identity"]])
+@pytest.mark.parametrize("function", [*PLAIN, OTHERS["reduction"]])
 def test_gradients_are_the_same(function):
     plain, joined = (
         compiled(jax.grad(lambda x, form=form: jnp.sum(jnp.sin(jax.vmap(form)(x)))))(draw(0))
@@ -79,3 +85,18 @@ def test_only_plain_arithmetic_on_a_cpu_becomes_one_kernel(function):
 def test_a_large_function_is_compiled_as_usual(monkeypatch):
     monkeypatch.setattr(fusion, "MOST_OPERATIONS", 10)
     assert "inlineable" not in compiled(jax.vmap(fused(arithmetic))).lower(draw(0)).as_text()
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_no_argument_is_left_unused(name):
+    """That would abort the process. The constant `u` and the loop both invite it."""
+
+    def rolled(step):
+        def total(x):
+            return jax.lax.scan(lambda x, _: (step(x, jnp.ones(3)), x), x, length=3)[1].sum()
+
+        return compiled(jax.vmap(jax.value_and_grad(total)))(draw(0))
+
+    plain, joined = rolled(DEGENERATE[name]), rolled(fused_both_ways(DEGENERATE[name]))
+    for expected, found in zip(plain, joined, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)

@@ -168,10 +168,10 @@ class Solver:
         )
         return plan._replace(gains=gains)
 
-    def _forward(self, start: Array, plan: Plan, reach: Array, first: Array) -> Plan:
-        """Try every step size, side by side along the batch axis, and keep the best."""
-        tries, batch = len(STEP_SIZES), start.shape[1]
-        sizes = jnp.repeat(jnp.array(STEP_SIZES, start.dtype), batch)[None]
+    def _roll_out(self, start: Array, rows: Any, reach: Array, first: Array) -> tuple[Array, Array]:
+        """The states and actions that follow the plan's `rows`, for every step size."""
+        tries = len(STEP_SIZES)
+        sizes = jnp.repeat(jnp.array(STEP_SIZES, start.dtype), start.shape[1] // tries)[None]
         feedback = jnp.where(first, sizes, 1)
 
         def advance(state: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
@@ -183,9 +183,14 @@ class Solver:
             after = jnp.where(index < reach, after, state)
             return after, (after, action)
 
+        return jax.lax.scan(advance, start, (jnp.arange(self.mpc.horizon), *rows))[1]
+
+    def _forward(self, start: Array, plan: Plan, reach: Array, first: Array) -> Plan:
+        """Try every step size, side by side along the batch axis, and keep the best."""
+        tries, batch = len(STEP_SIZES), start.shape[1]
         start, steps = jnp.tile(start, tries), jnp.arange(self.mpc.horizon)
-        inputs = (steps, plan.states[:-1], plan.actions, plan.gains)
-        reached, actions = fused(partial(jax.lax.scan, advance))(start, inputs)[1]
+        rows = plan.states[:-1], plan.actions, plan.gains
+        reached, actions = fused(self._roll_out)(start, rows, reach, first)
         states = jnp.concatenate([start[None], reached])
         stages = _over(self._stage, jnp.concatenate([states[:-1], actions], axis=1))
         stages += riccati.total(_over(self.residuals, reached).swapaxes(0, 1) ** 2) / 2
