@@ -21,7 +21,7 @@ from safeclone.task import Task
 
 HIDDEN = (32, 32)
 BATCH = 64
-STEPS = 1500
+STEPS = 3000
 RATE = 2e-3
 """Five times this loses unstable systems, such as a cart and pole, for most seeds."""
 ROOM = 4.0

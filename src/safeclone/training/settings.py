@@ -68,7 +68,7 @@ class Settings(BaseModel):
     margin: float = Field(default=0.55, ge=0)
     robust: bool = True
     candidates: int = Field(default=36, ge=6, le=512)
-    backup_steps: int = Field(default=1500, ge=1)
+    backup_steps: int = Field(default=3000, ge=1)
     mining_episodes: int = Field(default=1024, ge=1, le=100_000)
     validation_episodes: int = Field(default=512, ge=0, le=100_000)
 
