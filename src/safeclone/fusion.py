@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import jax
+from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.flatten_util import ravel_pytree
@@ -52,10 +53,26 @@ def fused_both_ways(function: Callable[..., Any]) -> Callable[..., Any]:
     That kernel computes `function` again, which costs less than storing what it had computed.
     """
     backward = fused(lambda arguments, cotangent: jax.vjp(function, *arguments)[1](cotangent))
-    both = jax.custom_vjp(fused(function))
-    # Calling `both` again keeps JAX from splitting the kernel, which would add arguments.
-    both.defvjp(lambda *arguments: (both(*arguments), arguments), backward)
+    forward = _whole(fused(function))
+    both = jax.custom_vjp(forward)
+    both.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
     return both
+
+
+def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as a single operation to JAX.
+
+    When it differentiates a loop, JAX would else lift a kernel's constants out as arguments.
+    """
+    whole = custom_vmap(function)
+
+    @whole.def_vmap
+    def rule(_: int, batched: Any, *arguments: Any) -> Any:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        results = _whole(jax.vmap(function, axes))(*arguments)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return lambda *arguments: whole(*arguments)
 
 
 def _fits(jaxpr: Jaxpr) -> bool:

@@ -1,5 +1,7 @@
 """Fusing changes no result, and leaves alone what one kernel cannot hold."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +102,16 @@ def test_no_argument_is_left_unused(name):
     plain, joined = rolled(DEGENERATE[name]), rolled(fused_both_ways(DEGENERATE[name]))
     for expected, found in zip(plain, joined, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU has these kernels.")
+def test_differentiating_a_loop_gives_no_kernel_a_second_argument():
+    def step(x):
+        return x + jnp.sqrt(jnp.arange(3.0))
+
+    def total(x):
+        return jax.lax.scan(lambda x, _: (fused_both_ways(step)(x), x**2), x, length=3)[1].sum()
+
+    program = compiled(jax.vmap(jax.grad(total))).lower(draw(0)).as_text()
+    calls = re.findall(r"call @\S+?\((.*?)\).*inlineable", program)
+    assert [call.count("%") for call in calls] == [1, 1]
