@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from safeclone.safety import backup
+
 MethodName = Literal["interleaved", "cloning", "filtered-cloning", "fused", "primal-dual"]
 METHODS = get_args(MethodName)
 MAX_LABELS = 20_000_000
@@ -68,7 +70,7 @@ class Settings(BaseModel):
     margin: float = Field(default=0.55, ge=0)
     robust: bool = True
     candidates: int = Field(default=36, ge=6, le=512)
-    backup_steps: int = Field(default=3000, ge=1)
+    backup_steps: int = Field(default=backup.STEPS, ge=1)
     mining_episodes: int = Field(default=1024, ge=1, le=100_000)
     validation_episodes: int = Field(default=512, ge=0, le=100_000)
 
