@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 
@@ -34,12 +36,25 @@ def _odd(coefficients: list[float], x: Array) -> Array:
 
 
 def once(value: Array) -> Array:
-    """`value`, computed once however many expressions use it.
+    """`value`, computed once however many expressions use it. So are its derivatives.
 
-    XLA copies a chain of cheap operations into each of its users, but never a division. Ending
-    on one makes the car's equations five times faster; `optimization_barrier` has no such effect.
+    XLA copies a chain of cheap operations into each of its users, but never a division. So this
+    divides by a 1 that XLA cannot see through, and that LLVM then removes. It makes the car's
+    equations several times faster; `optimization_barrier` has no such effect.
     """
-    return value / (1 + 0 * value)
+    return _ONCE.bind(value)
+
+
+def _divided(value: Array) -> Array:
+    return jax.lax.div(value, jnp.ones_like(value) + (value < value))
+
+
+_ONCE = Primitive("once")
+_ONCE.def_impl(jnp.asarray)
+_ONCE.def_abstract_eval(lambda value: value)
+ad.deflinear2(_ONCE, lambda cotangent, _: [once(cotangent)])
+batching.defvectorized(_ONCE)
+mlir.register_lowering(_ONCE, mlir.lower_fun(_divided, multiple_results=False))
 
 
 def wrap(angle: Array) -> Array:
@@ -68,7 +83,7 @@ def cos(x: Array) -> Array:
 def arctan(x: Array) -> Array:
     """The inverse tangent."""
     size = jnp.abs(x)
-    angle = _odd(_ARCTAN, jnp.minimum(size, 1) / jnp.maximum(size, 1))
+    angle = once(_odd(_ARCTAN, jnp.minimum(size, 1) / jnp.maximum(size, 1)))
     angle = jnp.where(size > 1, np.pi / 2 - angle, angle)
     return once(jnp.where(x < 0, -angle, angle))
 

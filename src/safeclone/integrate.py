@@ -7,6 +7,7 @@ import jax
 from jaxtyping import PyTree
 
 from safeclone.errors import InputError
+from safeclone.fastmath import once
 
 # Explicit Runge-Kutta schemes in which each stage starts from the one before: the fraction of
 # the step at which a stage is evaluated, and its weight in the result.
@@ -36,7 +37,11 @@ def discretize(
     h, traced_once = dt / substeps, jax.jit(derivative)
 
     def move(state: PyTree, slope: PyTree, fraction: float) -> PyTree:
-        return jax.tree.map(lambda x, k: x + fraction * h * k, state, slope) if fraction else state
+        return (
+            jax.tree.map(lambda x, k: once(x + fraction * h * k), state, slope)
+            if fraction
+            else state
+        )
 
     def step(state: PyTree, *held: Any) -> PyTree:
         def substep(start: PyTree, _: None) -> tuple[PyTree, None]:

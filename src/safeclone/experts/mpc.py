@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -151,22 +150,27 @@ class Solver:
         return jax.tree.map(lambda rows: jnp.moveaxis(rows, -1, 0), plan), ok
 
     def _backward(self, plan: Plan, reach: Array) -> Plan:
-        m = plan.actions.shape[1]
-        points = jnp.concatenate([plan.states[:-1], plan.actions], axis=1)
-        active = (jnp.arange(self.mpc.horizon) < reach)[:, None, None, None]
-        jacobians = fused(partial(_jacobian, self._next))(points)
-        still = jnp.eye(jacobians.shape[1], jacobians.shape[2])[None, :, :, None]
-        jacobians = jnp.where(active, jacobians, still)
+        rows = plan.states, plan.actions
+        parts = fused(self._slopes)(*rows, reach), *fused(self._quadratics)(*rows, reach)
+        return plan._replace(gains=fused(riccati.gains)(*parts, plan.actions, plan.damping))
 
-        sides = _linearised(self.residuals, plan.states)
+    def _slopes(self, states: Array, actions: Array, reach: Array) -> Array:
+        """The Jacobian of each step. From `reach` on, the state stands still."""
+        jacobians = _jacobian(self._next, jnp.concatenate([states[:-1], actions], axis=1))
+        still = jnp.eye(jacobians.shape[1], jacobians.shape[2])[None, :, :, None]
+        return jnp.where(self._active(reach)[:, None, None], jacobians, still)
+
+    def _quadratics(self, states: Array, actions: Array, reach: Array) -> tuple[Array, Array]:
+        """[gradient Hessian] of each step's cost, and of the last state's."""
+        m, sides = actions.shape[1], _linearised(self.residuals, states)
         penalties = jax.vmap(riccati.product)(sides[:, :, 1:], sides)
-        costs = _linearised(jax.grad(self._stage), points)
+        costs = _linearised(jax.grad(self._stage), jnp.concatenate([states[:-1], actions], axis=1))
         costs += jnp.pad(penalties[:-1], ((0, 0), (0, m), (0, m), (0, 0)))
-        terminal = _linearised(jax.grad(self._final), plan.states[-1:])[0] + penalties[-1]
-        gains = fused(riccati.gains)(
-            jacobians, jnp.where(active, costs, 0), terminal, plan.actions, plan.damping
-        )
-        return plan._replace(gains=gains)
+        terminal = _linearised(jax.grad(self._final), states[-1:])[0] + penalties[-1]
+        return jnp.where(self._active(reach)[:, None, None], costs, 0), terminal
+
+    def _active(self, reach: Array) -> Array:
+        return (jnp.arange(self.mpc.horizon) < reach)[:, None]
 
     def _roll_out(self, start: Array, rows: Any, reach: Array, first: Array) -> tuple[Array, Array]:
         """The states and actions that follow the plan's `rows`, for every step size."""
@@ -177,7 +181,9 @@ class Solver:
         def advance(state: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
             index, *rows = inputs
             reference, action, gain = (jnp.tile(row, tries) for row in rows)
-            correction = riccati.total(gain[:, 1:].swapaxes(0, 1) * (state - reference)[:, None])
+            correction = riccati.product(gain[:, 1:].swapaxes(0, 1), (state - reference)[:, None])[
+                :, 0
+            ]
             action = (action + sizes * gain[:, 0] + feedback * correction).clip(-1, 1)
             after = jax.vmap(self._next, -1, -1)(jnp.concatenate([state, action]))
             after = jnp.where(index < reach, after, state)
@@ -188,13 +194,13 @@ class Solver:
     def _forward(self, start: Array, plan: Plan, reach: Array, first: Array) -> Plan:
         """Try every step size, side by side along the batch axis, and keep the best."""
         tries, batch = len(STEP_SIZES), start.shape[1]
-        start, steps = jnp.tile(start, tries), jnp.arange(self.mpc.horizon)
+        start = jnp.tile(start, tries)
         rows = plan.states[:-1], plan.actions, plan.gains
         reached, actions = fused(self._roll_out)(start, rows, reach, first)
         states = jnp.concatenate([start[None], reached])
         stages = _over(self._stage, jnp.concatenate([states[:-1], actions], axis=1))
         stages += riccati.total(_over(self.residuals, reached).swapaxes(0, 1) ** 2) / 2
-        costs = jnp.where((steps < reach)[:, None], stages, 0).sum(axis=0)
+        costs = jnp.where(self._active(reach), stages, 0).sum(axis=0)
         costs += (_over(self._final, reached[-1:]) - _over(self._final, start[None]))[0]
 
         best, factor = (plan.states, plan.actions, plan.cost), jnp.full(batch, 8.0)

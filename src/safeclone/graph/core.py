@@ -5,6 +5,7 @@ number is exact up to 2**24, so no back end needs a second type.
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ import numpy as np
 from jaxtyping import Array
 
 from safeclone.errors import InputError
+from safeclone.fastmath import once
 from safeclone.graph.operations import ELEMENTWISE, REDUCTIONS
 
 MAX_NODES = 20_000
@@ -100,6 +102,7 @@ class Graph:
 
     def _values(self, weights: Tensors, x: Array | None, indices: Iterable[int]) -> dict[int, Any]:
         values: dict[int, Any] = {0: x}
+        uses = Counter(operand for node in self.nodes for operand in node.operands)
         for index in indices:
             node = self.nodes[index]
             if node.op == "constant":
@@ -107,7 +110,8 @@ class Graph:
             elif node.op == "weight":
                 values[index] = jnp.asarray(weights[node.tensor], jnp.float32).ravel()
             else:
-                values[index] = _compute(node, [values[operand] for operand in node.operands])
+                value = _compute(node, [values[operand] for operand in node.operands])
+                values[index] = once(value) if uses[index] > 1 else value
         return values
 
 

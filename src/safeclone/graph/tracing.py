@@ -99,7 +99,7 @@ def _translate(builder: Builder, equation: JaxprEqn, operands: list[Value]) -> l
         return [*indexing.evaluate(equation, known)]
     if name in indexing.DATA:
         return indexing.move(builder, equation, operands)
-    if name == "optimization_barrier":
+    if name in ("optimization_barrier", "once"):
         return operands
     if name in SORTS:
         return _rewrite_many(builder, functools.partial(SORTS[name], **params), operands)

@@ -116,8 +116,8 @@ class Car(BaseModel):
             steer = self._wheel_angle(wheel, command, elapsed)
             inverse = 1 / jnp.maximum(jnp.abs(vx), slowest)
             front_slip = steer * vx * inverse - arctan((vy + self.front * yaw_rate) * inverse)
-            front = grip * front_peak * tyre(front_slip)
-            rear = grip * rear_peak * tyre(arctan((self.rear * yaw_rate - vy) * inverse))
+            front = once(grip * front_peak * tyre(front_slip))
+            rear = once(grip * rear_peak * tyre(arctan((self.rear * yaw_rate - vy) * inverse)))
             along, across = cos(steer), sin(steer)
             cos_psi, sin_psi = cos(psi), sin(psi)
             return (

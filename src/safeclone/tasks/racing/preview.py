@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from safeclone.fastmath import once
 from safeclone.system import State
 from safeclone.tasks.racing.car import GRAVITY, Car
 from safeclone.tasks.racing.track import Track
@@ -69,7 +70,7 @@ def features(track: Track, reach: float, speeds: np.ndarray | None) -> Callable[
 
     def observe(state: State) -> Array:
         s = state[3]
-        ahead = headings(s)
+        ahead = once(headings(s))
         return jnp.concatenate(
             [state[:3], state[4:], ahead[1:] - ahead[:-1], *(w(s) for w in others)]
         )

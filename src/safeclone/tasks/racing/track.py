@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -57,15 +57,21 @@ class Track:
         left, right = usable(self.left, self.curvatures), usable(self.right, -self.curvatures)
         return replace(self, left=left, right=right)
 
-    def _arc(self, s: Array) -> tuple[Array, Array]:
-        """The index of the arc at `s`, and the distance along it."""
-        s = s - self.length * jnp.floor(s / self.length)
+    def _arc(self, s: Array) -> tuple[Callable[[np.ndarray], Array], Array]:
+        """A function that picks a column's value for the arc at `s`, and the distance along it."""
+        s = fastmath.once(s - self.length * jnp.floor(s * (1 / self.length)))
         starts = self.knots[:-1, 0].astype(np.float32)
         if np.allclose(self.lengths, self.lengths[0]):
             index = (s * float(1 / self.lengths[0])).astype(jnp.int32).clip(0, len(starts) - 1)
+            pick = partial(_at, index)
         else:
-            index = jnp.asarray(sum((s >= start).astype(jnp.int32) for start in starts[1:]))
-        return index, s - _at(starts, index)
+            pick = partial(_last_passed, [s >= start for start in starts[1:]])
+
+        def at(column: np.ndarray) -> Array:
+            column = column[: len(starts)].astype(np.float32)
+            return jnp.asarray(column[0]) if np.all(column == column[0]) else pick(column)
+
+        return at, s - at(starts)
 
     @cached_property
     def frame(self) -> Callable[[Array], tuple[Array, Array, Array, Array]]:
@@ -73,20 +79,19 @@ class Track:
         return jax.jit(self._frame)
 
     def _frame(self, s: Array) -> tuple[Array, Array, Array, Array]:
-        index, along = self._arc(s)
-        x, y, heading = (_at(column, index) for column in self.knots.T[1:])
-        curvature = _at(self.curvatures, index)
-        half_turn = curvature * along / 2
-        chord = along * _sinc(half_turn)
-        middle = heading + half_turn
+        at, along = self._arc(s)
+        x, y, heading, curvature = map(at, (*self.knots.T[1:], self.curvatures))
+        half_turn = fastmath.once(curvature * along / 2)
+        chord = fastmath.once(along * _sinc(half_turn))
+        middle = fastmath.once(heading + half_turn)
         x, y = x + chord * fastmath.cos(middle), y + chord * fastmath.sin(middle)
-        return x, y, middle + half_turn, curvature
+        return fastmath.once(x), fastmath.once(y), fastmath.once(middle + half_turn), curvature
 
     def widths(self, s: Array) -> tuple[Array, Array]:
         """Usable width to the left and to the right."""
-        index, along = self._arc(s)
+        at, along = self._arc(s)
         left, right = (
-            _at(side, index) + along * _at((np.roll(side, -1) - side) / self.lengths, index)
+            at(side) + along * at((np.roll(side, -1) - side) / self.lengths)
             for side in (self.left, self.right)
         )
         return left, right
@@ -108,22 +113,28 @@ class Track:
         for _ in range(iterations):
             centre_x, centre_y, heading, curvature = self.frame(s)
             cos, sin = fastmath.cos(heading), fastmath.sin(heading)
-            ahead = (x - centre_x) * cos + (y - centre_y) * sin
-            aside = (y - centre_y) * cos - (x - centre_x) * sin
+            ahead = fastmath.once((x - centre_x) * cos + (y - centre_y) * sin)
+            aside = fastmath.once((y - centre_y) * cos - (x - centre_x) * sin)
             inward = jnp.maximum(1 - curvature * aside, 0.02)
             tangent = curvature * ahead / inward
             small = jnp.abs(tangent) < 0.03
             ratio = fastmath.arctan(tangent) / jnp.where(small, 1, tangent)
             along = ahead / inward * jnp.where(small, 1 - tangent**2 / 3, ratio)
-            s = s + along
+            s = fastmath.once(s + along)
         e_y = aside - ahead * tangent / (1 + jnp.sqrt(1 + tangent**2))
         return s, e_y, fastmath.wrap(psi - heading - curvature * along)
 
 
-def _at(column: np.ndarray, index: Array) -> Array:
-    if np.all(column == column[0]):
-        return jnp.float32(column[0])
-    return jnp.asarray(column, jnp.float32).at[index].get(mode="clip", wrap_negative_indices=False)
+def _at(index: Array, column: np.ndarray) -> Array:
+    return jnp.asarray(column).at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _last_passed(passed: list[Array], column: np.ndarray) -> Array:
+    """For a few arcs of any lengths. Choices vectorise over a batch, which look-ups do not."""
+    value = jnp.asarray(column[0])
+    for is_passed, entry in zip(passed, column[1:], strict=True):
+        value = jax.lax.select(is_passed, entry, value)
+    return value
 
 
 def _sinc(x: Array) -> Array:
