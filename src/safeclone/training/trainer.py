@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from math import ceil
 from typing import Any
 
 import jax
@@ -52,7 +53,6 @@ class Trainer:
             raise InputError(f"The effort is too high. {error.errors()[0]['msg']}.") from error
         self.network = network_of(self.system)
         self._weights = self.network.init(seeds.stream(settings.seed, "weights"), settings.hidden)
-        self._policy = untrained(task, settings.hidden)
         self.expert = None if data and settings.log_only else experts.resolve(task)
         if self.expert is None and data is None:
             raise InputError("The task needs an expert or a cost, or training needs a log (data).")
@@ -62,9 +62,10 @@ class Trainer:
         self.logged = len(data[0]) if data else 0
         self.coverage = Coverage(self.system, data[0]) if data else None
 
-        # Both of these compile for a while, and neither needs the other.
-        self.teacher, self._backup = together(
-            [self._teacher, self._backup_lesson()], threads=not self.system.black_box
+        # The backup learns on one core while the interpreter traces the rest on another.
+        (self._policy, self.teacher), self._backup = together(
+            [lambda: (untrained(task, settings.hidden), self._teacher()), self._backup_lesson()],
+            threads=not self.system.black_box,
         )
         sets = self._sets(self._backup)
         self.recovered = sets and checks.check_recovery(task, sets)
@@ -254,7 +255,9 @@ class Trainer:
 
     def _validate(self, weights: Weights, sets: SafeSets | None, final: bool) -> tuple[int, int]:
         settings = self.settings
-        if not (episodes := settings.validation_episodes * (4 if final else 1)):
+        # Only policies from the end of the schedule compete, so earlier ones get a glance.
+        episodes = ceil(settings.validation_episodes * (4 if final else 0.25))
+        if not episodes:
             return 0, 0
         rng = seeds.stream(settings.seed, "validation")
         runs = probes.probe(
