@@ -88,6 +88,6 @@ def arctan(x: Array) -> Array:
     return once(jnp.where(x < 0, -angle, angle))
 
 
-sin.defjvps(lambda tangent, _, x: tangent * cos(x))
-cos.defjvps(lambda tangent, _, x: -tangent * sin(x))
-arctan.defjvps(lambda tangent, _, x: tangent * (1 / (1 + x * x)))
+sin.defjvp(lambda x, dx: (sin(*x), dx[0] * cos(*x)))
+cos.defjvp(lambda x, dx: (cos(*x), -dx[0] * sin(*x)))
+arctan.defjvp(lambda x, dx: (arctan(*x), dx[0] * (1 / (1 + x[0] * x[0]))))

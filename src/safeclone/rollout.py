@@ -18,8 +18,8 @@ from safeclone.fusion import fused, fused_both_ways
 from safeclone.system import Action, Params, State, System
 
 Controller = Callable[[Float[np.ndarray, "episodes n"]], Float[np.ndarray, "episodes m"]]
-_BLOCK = 8
-"""Steps to a compiled call, so that no length of episode causes a new trace."""
+_BLOCK = 32
+"""The most steps of a compiled call, so that no length of episode causes a new trace."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,10 @@ def rollout(
     starts, params = np.asarray(starts, np.float32), disturbance.params(system)
 
     def draw(level: float, unit: Callable[[], np.ndarray], width: int) -> np.ndarray:
-        shape = len(starts), -(-steps // _BLOCK) * _BLOCK, width
         if not level:
-            return np.broadcast_to(np.float32(0), shape)
+            return np.zeros((len(starts), 0, width), np.float32)
+        # Whole eights, so that a seed gives the noise that stored results were measured with.
+        shape = len(starts), -(-steps // 8) * 8, width
         return rng.standard_normal(shape, np.float32) * np.float32(level) * unit()
 
     noise = (
@@ -113,18 +114,17 @@ def rollout(
         act = _delayed(controller, disturbance.delay)
         advance = partial(system.advance, params)
 
-        def block(state: np.ndarray, *noises: np.ndarray) -> Any:
-            after, action = _step(system, act, advance, state, *(part[:, 0] for part in noises))
-            return after, (after[:, None], action[:, None])
+        def block(_: int, state: np.ndarray, *noises: np.ndarray) -> Any:
+            after, action = _step(system, act, advance, state, *(part[0] for part in noises))
+            return after, (after[None], action[None])
 
-        reached, actions = _in_blocks(block, 1, steps, (starts, *noise))
+        states, actions = _in_blocks(block, 1, steps, (starts, *noise))
     else:
         run = partial(_in_blocks, partial(_block(system), pure, params), _BLOCK, steps)
-        reached, actions = in_chunks(run, (starts, *noise), chunk_size(256))
+        states, actions = in_chunks(run, (starts, *noise), chunk_size(256))
 
-    states = np.concatenate([starts[:, None], reached], axis=1)
-    values = system.constraint_values(states.reshape(-1, states.shape[2]))
-    values = values.reshape(len(starts), steps + 1, len(system.constraint_names))
+    values = system.constraint_values(states.swapaxes(0, 1).reshape(-1, states.shape[2]))
+    values = values.reshape(steps + 1, len(starts), len(system.constraint_names)).swapaxes(0, 1)
     if not np.isfinite(states).all():
         values[~np.isfinite(states).all(axis=2)] = np.inf
     values[np.isnan(values)] = np.inf
@@ -149,28 +149,43 @@ def _step(
 def _in_blocks(
     block: Callable[..., Any], length: int, steps: int, rows: tuple[np.ndarray, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The states reached and the actions, from calls that each take `length` steps."""
-    state, *noise = rows
-    found = [np.empty((len(state), steps, part.shape[2]), np.float32) for part in noise]
+    """The states and the actions, from calls that each take up to `length` steps.
+
+    Time is the slowest axis in memory, which keeps copies whole and reductions over it quick.
+    """
+    state, *noises = rows
+    states = np.empty((steps + 1, *state.shape), np.float32)
+    actions = np.empty((steps, len(state), noises[1].shape[2]), np.float32)
+    windows = [np.zeros((length, len(state), noise.shape[2]), np.float32) for noise in noises]
+    states[0] = state
     for at in range(0, steps, length):
-        state, pieces = block(state, *(part[:, at : at + length] for part in noise))
-        for whole, piece in zip(found, pieces, strict=True):
-            whole[:, at : at + length] = np.asarray(piece)[:, : steps - at]
-    return found[0], found[1]
+        count = min(length, steps - at)
+        for window, noise in zip(windows, noises, strict=True):
+            if noise.size:
+                window[:count] = noise[:, at : at + count].swapaxes(0, 1)
+        state, pieces = block(count, state, *windows)
+        for whole, piece in zip((states[1:], actions), pieces, strict=True):
+            whole[at : at + count] = np.asarray(piece)[:count]
+    return states.swapaxes(0, 1), actions.swapaxes(0, 1)
 
 
 @lru_cache(maxsize=8)
 def _block(system: System) -> Callable[..., Any]:
     plant = fused(system.step)
 
-    def block(act: Callable[[State], Action], params: Params, state: State, *noise: Array) -> Any:
-        def advance(state: State, noise: Any) -> tuple[State, tuple[State, Action]]:
-            step = _step(system, act, lambda x, u: plant(x, u, params), state, *noise)
-            return step[0], step
+    def block(
+        act: Callable[[State], Action], params: Params, count: Array, state: Array, *noises: Array
+    ) -> Any:
+        step = jax.vmap(partial(_step, system, act, lambda x, u: plant(x, u, params)))
 
-        return jax.lax.scan(advance, state, noise)
+        def advance(index: Array, carry: Any) -> Any:
+            state, (states, actions) = carry
+            state, action = step(state, *(noise[index] for noise in noises))
+            return state, (states.at[index].set(state), actions.at[index].set(action))
 
-    return compiled(jax.vmap(block, (None, None, 0, 0, 0)))
+        return jax.lax.fori_loop(0, count, advance, (state, tuple(map(jnp.zeros_like, noises))))
+
+    return compiled(block)
 
 
 def _delayed(controller: Controller, delay: int) -> Controller:

@@ -16,6 +16,7 @@ from safeclone.experts.base import Expert, Labeller, Labels
 from safeclone.fastmath import once
 from safeclone.fusion import fused
 from safeclone.system import Action, State, System
+from safeclone.traces import remembered
 
 STEP_SIZES = (1.0, 0.4, 0.1)
 SOFTNESS = 0.1
@@ -86,7 +87,7 @@ class Solver:
             lambda x, u, after: mpc.cost(x, u) + self.terminal_cost(after) - self.terminal_cost(x)
         )(*system.transitions)
         self.cost_scale = float(np.nanmean(np.abs(step_costs))) or 1.0
-        self._run = compiled(self._solve)
+        self._run = compiled(remembered(self._solve, self._essence))
 
     def solve(
         self, states: np.ndarray, previous: Plan | None = None, iterations: int | None = None
@@ -101,7 +102,8 @@ class Solver:
         rows = (np.asarray(states, np.float32), previous)
         # A few long episodes repay a second compilation: padding would be most of their work.
         chunk = 4 if len(states) <= 4 else chunk_size(64)
-        return in_chunks(lambda rows: self._run(*rows, reach, count), rows, chunk)
+        *plan, ok = in_chunks(lambda rows: self._run(*rows, reach, count), rows, chunk)
+        return Plan._make(plan), ok
 
     def residuals(self, state: State) -> Array:
         """The penalty on `state` is half the sum of their squares."""
@@ -120,7 +122,19 @@ class Solver:
         state, unit = jnp.split(point, [len(self.system.states)])
         return self.system.model(state, self.system.scale_action(unit), self.system.params)
 
-    def _solve(self, states: Array, plan: Plan, reach: Array, count: Array) -> tuple[Plan, Array]:
+    def _within(self, state: State) -> Array:
+        values = self.system.constraints(state)
+        return (values <= self.mpc.tolerance / self.limit_scale[: len(values)]).all()
+
+    def _essence(self, states: Array, plan: Plan, *_: Array) -> Any:
+        """All that `_solve` takes from the system and the `MPC`, except the shapes."""
+        state, point = states[0], jnp.concatenate([states[0], plan.actions[0, 0]])
+        at_state = self.residuals(state), self._final(state), self._within(state)
+        return at_state, self._stage(point), self._next(point), self.cost_scale
+
+    def _solve(self, states: Array, plan: Plan, reach: Array, count: Array) -> tuple[Array, ...]:
+        """The fields of the new plan, and then whether it succeeded."""
+
         def shifted(rows: Array) -> Array:
             rows = jnp.nan_to_num(jnp.moveaxis(rows, 0, -1), posinf=0, neginf=0)
             return jnp.concatenate([rows[1:], rows[-1:]])
@@ -143,11 +157,9 @@ class Solver:
             return self._forward(states.T, plan, reach + index, index == 0)
 
         plan = jax.lax.fori_loop(0, count + 1, iterate, plan)
-        values = _over(self.system.constraints, plan.states[1:])
-        limit = self.mpc.tolerance / self.limit_scale[: values.shape[1], None]
-        ok = jnp.isfinite(plan.cost) & (values <= limit[None]).all(axis=(0, 1))
+        ok = jnp.isfinite(plan.cost) & _over(self._within, plan.states[1:]).all(axis=0)
         plan = plan._replace(cost=plan.cost * self.cost_scale)
-        return jax.tree.map(lambda rows: jnp.moveaxis(rows, -1, 0), plan), ok
+        return *(jnp.moveaxis(rows, -1, 0) for rows in plan), ok
 
     def _backward(self, plan: Plan, reach: Array) -> Plan:
         rows = plan.states, plan.actions

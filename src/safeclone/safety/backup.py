@@ -18,10 +18,11 @@ from safeclone.network import Network, Weights, mlp, network_of
 from safeclone.rollout import predict
 from safeclone.system import Action, Params, State, System
 from safeclone.task import Task
+from safeclone.traces import remembered
 
 HIDDEN = (32, 32)
 BATCH = 64
-STEPS = 3000
+STEPS = 2000
 RATE = 2e-3
 """Five times this loses unstable systems, such as a cart and pole, for most seeds."""
 ROOM = 4.0
@@ -98,6 +99,9 @@ def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
 
     def loss(weights: Weights, start: State, params: Params, data: Any) -> Array:
         states, _ = predict(task.system, as_backup(task, weights), start, task.horizon, params)
+        return judged(weights, states, data)
+
+    def judged(weights: Weights, states: Array, data: Any) -> Array:
         values = excess(states)
         worst = jax.nn.logsumexp(2 * values) / 2
         # The logarithm keeps starts that nothing can save from drowning out the others.
@@ -106,7 +110,11 @@ def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
         )
         return danger if preference is None else danger + preference(weights, states, data)
 
-    @compiled
+    def essence(weights: Weights, batches: Any, _: Array, data: Any) -> Array:
+        start, params = jax.tree.map(lambda rows: rows[0, 0], batches)
+        after = task.system.model(start, as_backup(task, weights)(start), params)
+        return judged(weights, jnp.tile(after, (task.horizon, 1)), data)
+
     def learn(weights: Weights, batches: Any, steps: Array, data: Any) -> Weights:
         def update(index: Array, carry: tuple[Weights, Any]) -> tuple[Weights, Any]:
             weights, state = carry
@@ -120,7 +128,7 @@ def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
 
         return jax.lax.fori_loop(0, steps, update, (weights, optimizer.init(weights)))[0]
 
-    return learn
+    return compiled(remembered(learn, essence))
 
 
 def learn_backup(task: Task, seed: int = 0, steps: int = STEPS) -> Backup:

@@ -87,15 +87,15 @@ def fit(
     settings: Settings,
     logged: int,
     rng: np.random.Generator,
-) -> tuple[MethodState, float]:
-    """An outer iteration for each of `rates`, and the mean imitation loss.
+) -> tuple[MethodState, list[float]]:
+    """An outer iteration for each of `rates`, and the total imitation loss of each burst.
 
     The first `logged` rows are a log's, and fill at least a quarter of each minibatch. Half of
     each safety minibatch is drawn from the states that need correcting now, unless the safety
     states are the labelled ones: then a block stays on its imitation minibatch, as in the paper.
     """
     state, labelled, guarded = start.method, start.labelled, start.guarded
-    size, total = int(labelled.size), 0.0
+    size, losses = int(labelled.size), []
     data = jax.device_put((labelled.rows, guarded.rows))
     dense = settings.corrects and settings.safety_states != "labelled"
     for at in range(0, len(rates), BURST):
@@ -115,8 +115,8 @@ def fit(
         padded = np.pad(burst, (0, BURST - len(burst))).astype(np.float32)
         counts = np.array([len(burst), dense, guarded.size], np.int32)
         state, loss = _burst(method, state, data, (picks, safety, padded), counts)
-        total += float(loss)
-    return state, total / len(rates)
+        losses.append(float(loss))
+    return state, losses
 
 
 @_jit

@@ -46,7 +46,7 @@ def probe(
     margin: float,
     robust: bool,
 ) -> list[Trajectories]:
-    """Long episodes from the task's starts, and four times as many short ones from its range.
+    """Long episodes from the task's starts, and eight times as many short ones from its range.
 
     Half of the long ones have action noise, and half run in a corner of the uncertainty, if
     `robust`. Short ones begin where the backup recovers with `margin` to spare.
@@ -62,7 +62,7 @@ def probe(
         for upset in (Disturbance(action_noise=noise), corner)
     ]
     if sets is not None:
-        wide = system.sample_range(rng, 4 * episodes)
+        wide = system.sample_range(rng, 8 * episodes)
         wide = wide[sets.recoverable(wide, margin)]
         calls.append(partial(run, wide, min(task.steps, 2 * task.horizon)))
     return together(calls, threads=not system.black_box)

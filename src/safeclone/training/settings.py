@@ -51,14 +51,14 @@ class Settings(BaseModel):
     )
 
     effort: int = Field(default=0, ge=0, le=100)
-    rounds: int = Field(default=8, ge=1, le=10_000)
-    extra_rounds: int = Field(default=2, ge=0, le=10_000)
+    rounds: int = Field(default=6, ge=1, le=10_000)
+    extra_rounds: int = Field(default=1, ge=0, le=10_000)
     epochs: int = Field(default=1, ge=1)
-    iterations: int = Field(default=1024, ge=1)
+    iterations: int = Field(default=1536, ge=1)
     batch: int = Field(default=128, ge=1, le=65_536)
     learning_rate: float = Field(default=5e-3, gt=0)
 
-    episodes: int = Field(default=192, ge=1, le=65_536)
+    episodes: int = Field(default=256, ge=1, le=65_536)
     episode_steps: int = Field(default=24, ge=1)
     range_share: Share = 0.375
     expert_share: Share = 0.5
@@ -71,8 +71,8 @@ class Settings(BaseModel):
     robust: bool = True
     candidates: int = Field(default=21, ge=6, le=512)
     backup_steps: int = Field(default=backup.STEPS, ge=1)
-    mining_episodes: int = Field(default=1024, ge=1, le=100_000)
-    validation_episodes: int = Field(default=512, ge=0, le=100_000)
+    mining_episodes: int = Field(default=512, ge=1, le=100_000)
+    validation_episodes: int = Field(default=256, ge=0, le=100_000)
 
     safety_weight: float = Field(default=1.0, ge=0)
     safety_growth: float = Field(default=0.1, ge=0, le=100)

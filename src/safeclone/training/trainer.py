@@ -28,6 +28,8 @@ from safeclone.training.summary import summarise
 
 FINAL_RATE = 0.02
 """The learning rate decays along a cosine to this share of its peak."""
+EARLY = 0.75
+"""Gradient steps use one core, so this share of a round's go on while it collects its labels."""
 VALIDATION_NOISE, MINING_NOISE = 0.05, 0.1
 
 
@@ -104,11 +106,21 @@ class Trainer:
             """With the latest weights, which change from epoch to epoch."""
             return self.network.actions(state.method.params, states)
 
+        def learned(state: TrainState, rates: np.ndarray) -> TrainState:
+            method, more = fitting.fit(self.method, state, rates, settings, self.logged, rng)
+            losses.extend(more)
+            return state._replace(method=method)
+
         if self._log and not index:
             state = self._store(state, sets, *self._log, tally)
         pieces = self._demonstrations(policy, state.method.params, sets, index)
+        collect = partial(next, pieces, dagger.nothing(self.system))
+        overlaps = 0 < index < settings.rounds and settings.epochs == 1
+        early = int(EARLY * settings.iterations) if overlaps else 0
         for epoch, rates in enumerate(np.split(self._rates(index), settings.epochs)):
-            states, labels, failed = next(pieces, dagger.nothing(self.system))
+            (states, labels, failed), state = together(
+                [collect, partial(learned, state, rates[:early])]
+            )
             tally["failed_labels"] += failed
             new = ~self.coverage(states) if self.coverage and not self.expert else slice(None)
             state = self._store(state, sets, states[new], labels[new], tally)
@@ -117,9 +129,7 @@ class Trainer:
             # The untrained network is unsafe everywhere, which says nothing about where to look.
             if sets and settings.corrects and not self._guards_labels and index and not epoch:
                 state = self._guard(state, sets, states, rng, tally)
-            method, loss = fitting.fit(self.method, state, rates, settings, self.logged, rng)
-            state = state._replace(method=method)
-            losses.append(loss)
+            state = learned(state, rates[early:])
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.method, losses))):
             raise RunError(
                 f"Training diverged in round {index + 1}: the loss or the weights are not finite. "
@@ -127,7 +137,7 @@ class Trainer:
             )
 
         record = Record(
-            float(np.mean(losses)),
+            float(np.sum(losses) / settings.iterations),
             float(np.mean(self.distances(state) > 0)),
             *self._validate(state.method.params, sets, final=index + 1 >= settings.rounds),
             labels=int(state.labelled.size) - before,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -70,11 +69,7 @@ def converters(track: Track, states: Sequence[Signal]) -> dict[str, Converter]:
 
 def _marks(track: Track) -> tuple[Array, ...]:
     """s, x, y and heading of points along the whole centre line."""
-    if track.lengths.max() <= track.length / _FEWEST_MARKS:
-        # The track's own tables, which an export then holds only once. The first lacks
-        # the end of the last arc, and the start of that arc is near enough.
-        columns = (track.knots[:-1, 0], *track.knots.T[1:])
-        return tuple(jnp.asarray(column, jnp.float32) for column in columns)
-    count = max(_FEWEST_MARKS, len(track.lengths))
-    places = jnp.asarray(np.linspace(0, track.length, count, endpoint=False), jnp.float32)
-    return places, *jax.vmap(track.frame)(places)[:3]
+    # A track of short arcs gives its own tables, which an export then holds only once. The first
+    # lacks the end of the last arc, and the start of that arc is near enough.
+    knots = track.divided(np.ceil(_FEWEST_MARKS * track.lengths / track.length).astype(int)).knots
+    return tuple(jnp.asarray(column, jnp.float32) for column in (knots[:-1, 0], *knots.T[1:]))

@@ -11,6 +11,8 @@ from jaxtyping import Array
 
 from safeclone import fastmath
 
+_FEW_ARCS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Track:
@@ -57,6 +59,16 @@ class Track:
         left, right = usable(self.left, self.curvatures), usable(self.right, -self.curvatures)
         return replace(self, left=left, right=right)
 
+    def divided(self, pieces: np.ndarray | int) -> "Track":
+        """The same track, with each arc cut into so many equal `pieces`."""
+        lengths = np.repeat(self.lengths / pieces, pieces)
+        left, right = (
+            np.interp(np.cumsum(lengths) - lengths, self.knots[:-1, 0], side, period=self.length)
+            for side in (self.left, self.right)
+        )
+        curvatures = np.repeat(self.curvatures, pieces)
+        return replace(self, lengths=lengths, curvatures=curvatures, left=left, right=right)
+
     def _arc(self, s: Array) -> tuple[Callable[[np.ndarray], Array], Array]:
         """A function that picks a column's value for the arc at `s`, and the distance along it."""
         s = fastmath.once(s - self.length * jnp.floor(s * (1 / self.length)))
@@ -64,11 +76,13 @@ class Track:
         if np.allclose(self.lengths, self.lengths[0]):
             index = (s * float(1 / self.lengths[0])).astype(jnp.int32).clip(0, len(starts) - 1)
             pick = partial(_at, index)
+        elif len(starts) > _FEW_ARCS:
+            pick = partial(_at, sum((s >= start).astype(jnp.int32) for start in starts[1:]))
         else:
             pick = partial(_last_passed, [s >= start for start in starts[1:]])
 
         def at(column: np.ndarray) -> Array:
-            column = column[: len(starts)].astype(np.float32)
+            column = column.astype(np.float32)
             return jnp.asarray(column[0]) if np.all(column == column[0]) else pick(column)
 
         return at, s - at(starts)
@@ -132,7 +146,7 @@ def _at(index: Array, column: np.ndarray) -> Array:
 def _last_passed(passed: list[Array], column: np.ndarray) -> Array:
     """For a few arcs of any lengths. Choices vectorise over a batch, which look-ups do not."""
     value = jnp.asarray(column[0])
-    for is_passed, entry in zip(passed, column[1:], strict=True):
+    for is_passed, entry in zip(passed, column[1:], strict=False):
         value = jax.lax.select(is_passed, entry, value)
     return value
 

@@ -16,13 +16,9 @@ def outline(track: Track, pieces: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
     Points are complex numbers x + iy, in double precision. The last repeats the first.
     """
-    lengths = np.repeat(track.lengths / pieces, pieces)
-    fine = Track(lengths, np.repeat(track.curvatures, pieces), lengths, lengths, track.origin)
-    s, x, y, heading = fine.knots.T
-    left, right = (
-        np.interp(s, track.knots[:-1, 0], side, period=track.length)
-        for side in (track.left, track.right)
-    )
+    fine = track.divided(pieces)
+    _, x, y, heading = fine.knots.T
+    left, right = (np.append(side, side[0]) for side in (fine.left, fine.right))
     line, normal = x + 1j * y, 1j * np.exp(1j * heading)
     return line, line + left * normal, line - right * normal
 
