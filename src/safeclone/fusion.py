@@ -18,9 +18,9 @@ _PLAIN = frozenset(
     """
     abs add add_any and atan2 broadcast_in_dim ceil clamp concatenate cond convert_element_type
     copy copy_p cos custom_jvp_call div dynamic_slice eq exp expm1 floor gather ge gt integer_pow
-    iota is_finite jit le log log1p logistic lt max min mul ne neg not once or pad pow rem reshape rev
-    round rsqrt scan select_n sign sin slice split sqrt square squeeze stack stop_gradient sub tan
-    tanh tile transpose unstack
+    iota is_finite jit le log log1p logistic lt max min mul ne neg not once or pad pow rem reshape
+    rev round rsqrt scan select_n sign sin slice split sqrt square squeeze stack stop_gradient sub
+    tan tanh tile transpose unstack
     """.split()  # noqa: SIM905
 )
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from safeclone import report
 from safeclone.atomic import replacing
+from safeclone.batching import together
 from safeclone.errors import RunError
 from safeclone.evaluation import Evaluation, Evidence, gather
 from safeclone.evaluation.counterexamples import Recoverable
 from safeclone.experts.base import Expert
 from safeclone.policy import Policy
-from safeclone.report import write_report
 from safeclone.runs.folder import METRICS, ONNX, POLICY, REPORT, TRAINING, read_json, write_json
 from safeclone.task import Task
 
@@ -60,14 +62,16 @@ def conclude(
 
     The policy is saved first. The report comes last, and marks the run as finished.
     """
-    if folder:
-        save_policy(folder, policy)
-    evidence = gather(task, policy, expert, recoverable)
-    if folder:
-        write_json(folder / TRAINING, {"format": 1, **summary})
-        write_json(folder / METRICS, evidence.to_json())
-        with replacing(folder / REPORT) as page:
-            write_report(page, task, policy, evidence, summary, settings)
+    judge = partial(gather, task, policy, expert, recoverable)
+    if folder is None:
+        return Result(policy, judge(), dict(summary), None)
+    save_policy(folder, policy)
+    # The first use of the report imports Matplotlib, which need not hold up the simulation.
+    evidence, write_report = together([judge, lambda: report.write_report])
+    write_json(folder / TRAINING, {"format": 1, **summary})
+    write_json(folder / METRICS, evidence.to_json())
+    with replacing(folder / REPORT) as page:
+        write_report(page, task, policy, evidence, summary, settings)
     return Result(policy, evidence, dict(summary), folder)
 
 

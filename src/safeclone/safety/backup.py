@@ -99,9 +99,6 @@ def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
 
     def loss(weights: Weights, start: State, params: Params, data: Any) -> Array:
         states, _ = predict(task.system, as_backup(task, weights), start, task.horizon, params)
-        return judged(weights, states, data)
-
-    def judged(weights: Weights, states: Array, data: Any) -> Array:
         values = excess(states)
         worst = jax.nn.logsumexp(2 * values) / 2
         # The logarithm keeps starts that nothing can save from drowning out the others.
@@ -110,10 +107,11 @@ def _learner(task: Task, preference: Preference | None) -> jax.stages.Wrapped:
         )
         return danger if preference is None else danger + preference(weights, states, data)
 
-    def essence(weights: Weights, batches: Any, _: Array, data: Any) -> Array:
+    def essence(weights: Weights, batches: Any, _: Array, data: Any) -> Any:
         start, params = jax.tree.map(lambda rows: rows[0, 0], batches)
         after = task.system.model(start, as_backup(task, weights)(start), params)
-        return judged(weights, jnp.tile(after, (task.horizon, 1)), data)
+        states = jnp.tile(after, (task.horizon, 1))
+        return excess(states), preference and preference(weights, states, data)
 
     def learn(weights: Weights, batches: Any, steps: Array, data: Any) -> Weights:
         def update(index: Array, carry: tuple[Weights, Any]) -> tuple[Weights, Any]:

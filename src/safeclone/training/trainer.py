@@ -16,9 +16,9 @@ from safeclone.errors import InputError, RunError
 from safeclone.experts.base import Expert
 from safeclone.network import Weights, network_of
 from safeclone.policy import Policy
-from safeclone.rollout import Controller
+from safeclone.rollout import Controller, rollout
 from safeclone.safety import PredictiveFilter, SafeSets, UserProjection
-from safeclone.safety.backup import as_backup, lesson
+from safeclone.safety.backup import as_backup, initial_weights, lesson
 from safeclone.task import Task
 from safeclone.training import checks, dagger, fitting, mining, probes
 from safeclone.training.anchor import Anchor, Coverage
@@ -64,15 +64,22 @@ class Trainer:
         self.logged = len(data[0]) if data else 0
         self.coverage = Coverage(self.system, data[0]) if data else None
 
-        # The backup learns on one core while the interpreter traces the rest on another.
+        self._backup, learn = self._backup_lesson()
+        sets = self._sets(self._backup)
+        self.problem = fitting.problem_for(sets and sets.projection, settings.reach)
+        self.method = fitting.build_method(settings, self.problem)
+
+        def prepare() -> tuple[Policy, Expert | None]:
+            policy, teacher = untrained(task, settings.hidden), self._teacher()
+            self._rehearse(policy)
+            return policy, teacher
+
+        # The backup learns on one core, while the interpreter traces the rest on another.
         (self._policy, self.teacher), self._backup = together(
-            [lambda: (untrained(task, settings.hidden), self._teacher()), self._backup_lesson()],
-            threads=not self.system.black_box,
+            [prepare, learn], threads=not self.system.black_box
         )
         sets = self._sets(self._backup)
         self.recovered = sets and checks.check_recovery(task, sets)
-        self.problem = fitting.problem_for(sets and sets.projection, settings.reach)
-        self.method = fitting.build_method(settings, self.problem)
 
     def init(self) -> TrainState:
         """The state before the first round."""
@@ -175,11 +182,21 @@ class Trainer:
     def _guards_labels(self) -> bool:
         return self.settings.corrects and self.settings.safety_states == "labelled"
 
-    def _backup_lesson(self) -> Callable[[], Weights]:
+    def _backup_lesson(self) -> tuple[Weights, Callable[[], Weights]]:
+        """The backup's first weights, and a call that gives the learned ones."""
         task, settings = self.task, self.settings
         if task.backup or task.project or not self.system.has_model:
-            return list
-        return lesson(task, settings.seed, settings.backup_steps)
+            return [], list
+        seed = settings.seed
+        return initial_weights(task, seed), lesson(task, seed, settings.backup_steps)
+
+    def _rehearse(self, policy: Policy) -> None:
+        """Compile what a round needs by a step of each kind, whose results are thrown away."""
+        state, rng = self.init(), seeds.stream("checks")
+        state = state._replace(labelled=state.labelled._replace(size=np.ones((), np.int32)))
+        fitting.fit(self.method, state, np.zeros(1), self.settings, 0, rng)
+        if not self.system.black_box:
+            rollout(self.system, policy, self.system.sample_starts(rng, 1), 1)
 
     def _teacher(self) -> Expert | None:
         if self.expert:
