@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 2 for bad input, 1 for work that failed and 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name or unit may not fit the encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(20_000)  # Importing and tracing make many objects, and little garbage.
+    gc.set_threshold(100_000)  # Importing and tracing make many objects, and little garbage.
     try:
         application()(arguments, prog_name="safeclone")
     except SystemExit as end:

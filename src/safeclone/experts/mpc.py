@@ -101,7 +101,7 @@ class Solver:
             reach, count = FIRST_REACH, count + horizon + 10
         rows = (np.asarray(states, np.float32), previous)
         # A few long episodes repay a second compilation: padding would be most of their work.
-        chunk = 4 if len(states) <= 4 else chunk_size(64)
+        chunk = 4 if len(states) <= 4 else chunk_size(32)
         *plan, ok = in_chunks(lambda rows: self._run(*rows, reach, count), rows, chunk)
         return Plan._make(plan), ok
 

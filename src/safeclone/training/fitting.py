@@ -131,6 +131,9 @@ def _burst(
     if hasattr(method, "safety_weight"):
         weight = jnp.where(stored > 0, method.safety_weight, 0)
         method = eqx.tree_at(lambda method: method.safety_weight, method, weight)
+    if isinstance(method, Interleaved):  # With no safety state, its blocks are left out.
+        budget = jax.tree.map(lambda value: value * (stored > 0), method.budget)
+        method = eqx.tree_at(lambda method: method.budget, method, budget)
 
     def iterate(index: Array, carry: tuple[MethodState, Array]) -> tuple[MethodState, Array]:
         def draw(step: Any) -> Any:

@@ -12,7 +12,7 @@ MAX_LABELS = 20_000_000
 MAX_SETS = 1_000_000
 
 SIZED = ("iterations", "episodes", "new_safety_states", "mining_episodes")
-STEPS_PER_EFFORT, MOST_EFFORT = 500, 3
+STEPS_PER_EFFORT, MOST_EFFORT = 300, 5
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
