@@ -39,8 +39,9 @@ def remembered(function: Callable[..., Any], essence: Callable[..., Any]) -> Cal
 
     @wraps(function)
     def recall(*arguments: Any) -> Any:
-        folder = jax.config.values["jax_compilation_cache_dir"]
-        if not (folder and jax.config.values["jax_enable_compilation_cache"]):
+        config = jax.config.values
+        folder = config["jax_compilation_cache_dir"]
+        if not (folder and Path(folder).is_dir() and config["jax_enable_compilation_cache"]):
             return function(*arguments)
         leaves, tree = jax.tree.flatten(arguments)
         try:

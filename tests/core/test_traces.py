@@ -84,13 +84,14 @@ def test_python_that_a_trace_does_not_show_is_never_remembered(folder):
         assert (slope(called)[0] == gain).all()
 
 
-def test_a_folder_that_cannot_be_written_is_no_error(folder):
-    (folder / "file").touch()
-    use_cache(folder / "file")
-    try:
-        assert (slope(lambda x: 5 * x)[0] == 5).all()
-    finally:
-        use_cache(folder)
+def test_an_entry_that_cannot_be_written_is_no_error(folder):
+    before = set(folder.glob("trace-*"))
+    slope(lambda x: 5 * x)
+    [entry] = set(folder.glob("trace-*")) - before
+    entry.unlink()
+    entry.mkdir()
+    assert (slope(lambda x: 5 * x)[0] == 5).all()
+    entry.rmdir()
 
 
 def cart(gain=1.0, wall=1.0, push=1.0, unit=0.1, feature=1.0, cost=1.0, end=1.0, **rest):

@@ -13,6 +13,8 @@ MAX_SETS = 1_000_000
 
 SIZED = ("iterations", "episodes", "new_safety_states", "mining_episodes")
 STEPS_PER_EFFORT, MOST_EFFORT = 300, 5
+RARE, MOST_EXTRA = 0.002, 5
+"""Extra rounds gain little once so small a share of validation episodes fail."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -52,7 +54,7 @@ class Settings(BaseModel):
 
     effort: int = Field(default=0, ge=0, le=100)
     rounds: int = Field(default=6, ge=1, le=10_000)
-    extra_rounds: int = Field(default=1, ge=0, le=10_000)
+    extra_rounds: Annotated[int, Field(ge=0, le=10_000)] | None = None
     epochs: int = Field(default=1, ge=1)
     iterations: int = Field(default=1536, ge=1)
     batch: int = Field(default=128, ge=1, le=65_536)
@@ -123,6 +125,18 @@ class Settings(BaseModel):
         return self.method == "filtered-cloning" or (self.corrects and self.filter_labels)
 
     @property
+    def most_rounds(self) -> int:
+        """The schedule, and every extra round that may follow it."""
+        return self.rounds + (MOST_EXTRA if self.extra_rounds is None else self.extra_rounds)
+
+    def budget(self, failing: float) -> int:
+        """The rounds in all, for a policy that fails in this share of validation episodes."""
+        if not (self.corrects and failing):
+            return self.rounds
+        is_rare = self.extra_rounds is None and failing <= RARE
+        return self.rounds + 1 if is_rare else self.most_rounds
+
+    @property
     def labels(self) -> int:
         """The most labels that DAgger can collect."""
         return self.rounds * self.episodes * self.episode_steps
@@ -134,4 +148,4 @@ class Settings(BaseModel):
             return 0
         if self.safety_states == "labelled":
             return self.labels
-        return (self.rounds + self.extra_rounds) * self.new_safety_states
+        return self.most_rounds * self.new_safety_states

@@ -98,9 +98,7 @@ class Trainer:
             backup=self._backup,
             best=self._weights,
             best_round=np.zeros((), np.int32),
-            history=np.zeros(
-                (settings.rounds + settings.extra_rounds, len(Record._fields)), np.float32
-            ),
+            history=np.zeros((settings.most_rounds, len(Record._fields)), np.float32),
         )
 
     def step(self, state: TrainState) -> TrainState:
@@ -154,11 +152,9 @@ class Trainer:
 
     def done(self, state: TrainState) -> bool:
         """Whether the schedule has ended, and validation finds no failure or no round is left."""
-        rounds, settings = int(state.round), self.settings
-        if rounds < settings.rounds:
-            return False
-        spare = settings.extra_rounds if settings.corrects else 0
-        return rounds >= settings.rounds + spare or not state.records[-1].validation_violating
+        last = (state.records or [Record()])[-1]
+        failing = last.validation_violating / max(last.validation_episodes, 1)
+        return int(state.round) >= self.settings.budget(failing)
 
     def policy(self, state: TrainState) -> Policy:
         """The best policy so far."""
