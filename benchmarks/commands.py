@@ -13,6 +13,7 @@ from timing import Row, seconds, timed
 
 import safeclone as sc
 
+TURNS = 5
 DAGGER = """
 import safeclone as sc
 from safeclone.runs.cache import enable_compile_cache
@@ -48,24 +49,34 @@ def python(cache: Path, *arguments: object) -> tuple[float, str]:
     return spent, f"{spent:.1f} s, {kilobytes / 1e6:.2f} GB"
 
 
-def pipeline(folder: Path, whole: float, dagger: float) -> Iterator[Row]:
-    """The peer's labels and steps, as many as ours took, and nothing else."""
-    from learning import fatrop_label, torch_step  # A child's peak memory would count PyTorch.
+def pipeline(cache: Path, folder: Path) -> Iterator[Row]:
+    """The peer's labels and steps, as many as ours took, and nothing else.
 
-    summary, settings = json.loads((folder / "training.json").read_text()), sc.Settings()
-    labels = summary["labels"]
-    inputs = np.random.default_rng(0).normal(size=(labels, 17)).astype(np.float32)
-    label = fatrop_label(sc.tasks.load("racing"), 4)[0]
-    step = torch_step(inputs, inputs[:, :2], settings)
-    for what, spent, steps in (
+    A shared machine's speed drifts, so the two sides take turns, and each gives its mean.
+    """
+    # A child's peak memory would count PyTorch, so these imports come late.
+    from learning import fatrop_label, torch_step
+    from peers import Fatrop
+
+    task, solver, settings, turns = sc.tasks.load("racing"), Fatrop(), sc.Settings(), []
+    inputs = np.random.default_rng(0).normal(size=(settings.labels, 17)).astype(np.float32)
+    for turn in range(TURNS):
+        run = folder / f"turn {turn}"
+        whole = command(cache, "train", "racing", "--out", run)[0]
+        peer = fatrop_label(task, solver, 8)[0], torch_step(inputs, inputs[:, :2], settings)
+        turns.append((whole, python(cache, "-c", DAGGER)[0], *peer))
+    whole, dagger, label, step = np.transpose(turns)
+    summary = json.loads((run / "training.json").read_text())
+    for what, ours, steps in (
         ("The whole job, with safety, evaluation and report", whole, summary["gradient_steps"]),
         ("Plain DAgger alone, in a new process", dagger, settings.rounds * settings.iterations),
     ):
-        peer = labels * label + steps * step
+        peer = summary["labels"] * label + steps * step
         yield (
-            f"{what}: {labels:,} labels, {steps:,} steps",
-            f"{spent:.0f} s",
-            f"fatrop and PyTorch: {peer:.0f} s (**{peer / spent:.1f} times**), scaled up",
+            f"{what}: {summary['labels']:,} labels, {steps:,} steps",
+            f"{ours.mean():.1f} s ({ours.min():.1f} to {ours.max():.1f})",
+            f"fatrop and PyTorch, scaled up: {peer.mean():.0f} s ({peer.min():.0f} to "
+            f"{peer.max():.0f}), **{peer.mean() / ours.mean():.1f} times**",
         )
 
 
@@ -76,8 +87,7 @@ def rows() -> Iterator[Row]:
         yield "`--help`", f"{seconds(lambda: command(cache, '--help'), 7):.2f} s", ""
         train = cache, "train", "racing", "--out"
         yield "`train racing`, empty compile cache", command(*train, folder / "cold")[1], ""
-        warm, text = command(*train, run)
-        yield "`train racing`, warm cache", text, ""
+        yield "`train racing`, warm cache", command(*train, run)[1], ""
         for episodes in (10_000, 100_000):
             text = command(cache, "evaluate", run, "--episodes", episodes)[1]
             yield f"`evaluate --episodes {episodes}`", text, ""
@@ -89,4 +99,5 @@ def rows() -> Iterator[Row]:
             given = "train", "double-integrator", "--data", log, "--set", "rounds=3"
             text = command(cache, *given, "--out", folder / f"log {rows}")[1]
             yield f"`train double-integrator`, 3 rounds on a log of {rows:,} rows", text, ""
-        yield from pipeline(run, warm, python(cache, "-c", DAGGER)[0])
+        python(cache, "-c", DAGGER)  # Cloning has programs of its own to compile.
+        yield from pipeline(cache, folder)

@@ -30,10 +30,12 @@ def drive(task: sc.Task, controller: Controller, starts: np.ndarray) -> tuple[fl
     return np.mean(times) / len(starts), quality
 
 
-def fatrop_label(task: sc.Task, episodes: int) -> tuple[float, str]:
+def fatrop_label(task: sc.Task, solver: Fatrop, episodes: int) -> tuple[float, str]:
     """The seconds of one of fatrop's labels, and how it drove."""
-    compiling, solver = timed(Fatrop)
     starts, plans = task.system.sample_starts(seeds.stream("benchmark"), episodes), []
+    for start in starts:
+        solver.reset(start)
+        plans.append(solver.plan)
 
     def control(states: np.ndarray) -> np.ndarray:
         actions = []
@@ -43,15 +45,7 @@ def fatrop_label(task: sc.Task, episodes: int) -> tuple[float, str]:
             plans[index] = solver.plan
         return np.array(actions)
 
-    def again() -> tuple[float, str]:
-        plans.clear()
-        for start in starts:
-            solver.reset(start)
-            plans.append(solver.plan)
-        return drive(task, control, starts)
-
-    each, quality = min(again() for _ in range(3))
-    return each, f"{quality}; {compiling:.0f} s to compile"
+    return drive(task, control, starts)
 
 
 def torch_step(inputs: np.ndarray, labels: np.ndarray, settings: sc.Settings) -> float:
@@ -66,11 +60,13 @@ def rows() -> Iterator[Row]:
     starts = system.sample_starts(seeds.stream("benchmark"), 64)
     compiling = timed(lambda: task.expert.controller(system, 64)(starts))[0]
     ours, quality = min(drive(task, task.expert.controller(system, 64), starts) for _ in range(3))
-    peer, theirs = fatrop_label(task, 8)
+    building, solver = timed(Fatrop)
+    peer, theirs = min(fatrop_label(task, solver, 8) for _ in range(3))
     yield (
         "A racing label, over 160-step episodes, best of three",
         f"{ours * 1e3:.2f} ms in a batch of 64; {quality}; {compiling:.0f} s to compile",
-        f"fatrop: {peer * 1e3:.1f} ms (**{peer / ours:.0f} times**); {theirs}",
+        f"fatrop: {peer * 1e3:.1f} ms (**{peer / ours:.0f} times**); {theirs}; "
+        f"{building:.0f} s to compile",
     )
 
     for hidden, batch in (((64, 64, 64), 128), ((32, 32), 32), ((256, 256), 512)):

@@ -144,3 +144,17 @@ def test_a_run_keeps_its_log_for_resuming(task, settings_file, tmp_path):
         runs.train(task, out=tmp_path, resume=True, progress=stop)
     with pytest.raises(InputError, match="the data has changed"):
         runs.train(task, data=(log[0], -log[1]), out=tmp_path, resume=True)
+
+
+def test_a_task_files_objects_are_finalised_when_the_command_ends(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\n"
+        "class Simulator:\n"
+        "    def __del__(self, mark=os.mkdir):\n"
+        "        mark('closed')\n"
+        "simulator = Simulator()\n"
+        "def task():\n"
+        "    raise ValueError('not yet')\n"
+    )
+    ran = subprocess.run([sys.executable, "-m", "safeclone", "train", "mine.py"], cwd=tmp_path)
+    assert (ran.returncode, (tmp_path / "closed").exists()) == (2, True)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -82,6 +83,14 @@ def test_fast_mathematics_is_accurate(x):
         assert getattr(fastmath, name)(jnp.float32(x)) == pytest.approx(
             getattr(np, name)(x), abs=1e-5
         )
+
+
+@given(st.floats(width=32, allow_subnormal=False))
+def test_computing_once_changes_no_value_and_no_derivative(x):
+    x = jnp.full(3, x)
+    np.testing.assert_array_equal(jax.jit(jax.vmap(fastmath.once))(x), x)
+    for derivative in (jax.jacfwd, jax.jacrev):
+        assert np.array_equal(jax.jit(derivative(lambda x: fastmath.once(2 * x)))(x), 2 * np.eye(3))
 
 
 def test_no_batch_size_causes_a_new_trace():

@@ -1,6 +1,8 @@
+from dataclasses import replace
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -86,3 +88,14 @@ def test_the_banks_are_the_benchmarks(task):
 def test_a_wrong_car_is_named(car, message):
     with pytest.raises(sc.InputError, match=message):
         sc.tasks.load("racing", {"car": car})
+
+
+@pytest.mark.parametrize("pieces", [1, 3, np.arange(1, 10)])
+def test_a_track_is_the_same_however_its_arcs_are_cut(pieces):
+    whole = replace(l_shaped(), left=np.linspace(0.4, 0.6, 9))
+    places = np.linspace(-20, 40, 301, dtype=np.float32)
+    found = [
+        jax.vmap(lambda s, track=track: jnp.stack([*track.frame(s)[:2], *track.widths(s)]))(places)
+        for track in (whole, whole.divided(pieces))
+    ]
+    np.testing.assert_allclose(*found, atol=2e-5)

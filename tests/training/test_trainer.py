@@ -37,6 +37,21 @@ def test_every_method_learns_under_the_papers_recipe(task, fit, method):
     assert summary["safety_states"] == (0 if "cloning" in method else summary["labels"])
 
 
+@pytest.mark.parametrize(
+    ("changes", "failing", "rounds"),
+    [
+        ({}, 0, 4),
+        ({}, 0.001, 5),
+        ({}, 0.01, 9),
+        ({"extra_rounds": 3}, 0.001, 7),
+        ({"extra_rounds": 0}, 0.01, 4),
+        ({"method": "cloning"}, 0.01, 4),
+    ],
+)
+def test_extra_rounds_follow_the_failures_unless_they_are_set(changes, failing, rounds):
+    assert sc.Settings(rounds=4, **changes).budget(failing) == rounds
+
+
 def test_a_step_repeats_and_leaves_its_state_alone(task, small):
     trainer = sc.Trainer(task, sc.Settings(**small))
     state = trainer.step(trainer.init())

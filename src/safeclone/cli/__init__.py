@@ -3,6 +3,7 @@
 A command imports what it needs inside its function, so that `--help` answers at once.
 """
 
+import atexit
 import gc
 import importlib
 import io
@@ -21,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name or unit may not fit the encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000)  # Importing and tracing make many objects, and little garbage.
+    if arguments is None:  # The process is ours, and need not take those objects apart at its end.
+        atexit.register(gc.freeze)
     try:
         application()(arguments, prog_name="safeclone")
     except SystemExit as end:

@@ -6,6 +6,7 @@ operation reads the array are its elements gathered into one vector.
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,6 +96,9 @@ class Builder:
             self._constants[name] = data
             return self._add(Node("constant", data.size, tensor=name))
         ids = value.ids.ravel()
+        first = bisect_right(self._starts, ids[0]) - 1
+        if ids.size == self._nodes[first].size == 1:  # Most code is written in scalars.
+            return first
         owners = np.searchsorted(self._starts, ids, side="right") - 1
         sources = [int(owner) for owner in owners[np.sort(np.unique(owners, return_index=True)[1])]]
         pool = np.concatenate([self._view(source, (-1,)).ids for source in sources])
@@ -111,6 +115,8 @@ class Builder:
 def _compact(value: Value, shape: tuple[int, ...]) -> Value:
     """One element if all are the same, and otherwise the full `shape`."""
     array = value.ids if isinstance(value, Traced) else value
+    if not array.shape:
+        return value
     first = array.ravel()[:1].reshape(())
     array = first if np.all(array == first) else np.broadcast_to(array, shape)
     return Traced(array) if isinstance(value, Traced) else array

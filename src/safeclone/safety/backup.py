@@ -87,7 +87,8 @@ def lesson(
     batches = jax.tree.map(lambda rows: rows.reshape(-1, BATCH, *rows.shape[1:]), drawn)
     given = initial_weights(task, seed), batches, steps, data
     lowered = _learner(task, preference).lower(*given)
-    return lambda: lowered.compile()(*given)
+    # By way of NumPy, or JAX would tell these weights from the first ones and compile again.
+    return lambda: jax.device_put(jax.device_get(lowered.compile()(*given)))
 
 
 @lru_cache(maxsize=8)

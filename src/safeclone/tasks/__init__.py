@@ -1,5 +1,7 @@
 """The built-in tasks, and users' task files."""
 
+import atexit
+import gc
 import importlib
 import inspect
 import runpy
@@ -39,6 +41,7 @@ def load(name: str, options: Mapping[str, Any] | None = None, track: Path | None
         raise InputError(f"There is no task file {name}.")
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # as for a script: it may import its neighbours
+    atexit.unregister(gc.freeze)  # No quick exit: the user's objects may have files to close.
     try:
         build = runpy.run_path(str(path), run_name="safeclone_task").get("task")
         if not callable(build):
