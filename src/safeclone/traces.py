@@ -49,7 +49,7 @@ def remembered(function: Callable[..., Any], essence: Callable[..., Any]) -> Cal
             key = hashlib.sha256(repr(list(_content(parts))).encode()).hexdigest()
             path = Path(folder, f"trace-{key}")
             if not (stored := _read(path)):
-                flat = jax.jit(lambda *leaves: function(*tree.unflatten(leaves)))
+                flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
                 stored = export.export(flat)(*map(jax.typeof, leaves)).serialize()
                 with suppress(OSError, InputError, RunError):  # It is only a cache.
                     write_atomically(path, hashlib.sha256(stored).digest() + stored)
@@ -85,9 +85,11 @@ def _code() -> str:
 def _content(item: Any) -> Iterator[str]:
     """Text that differs if the computation does. JAX's own leaves the values of arrays out."""
     match item:
-        case ClosedJaxpr() | Jaxpr():
-            yield from _content(getattr(item, "consts", ()))
-            yield from _program(getattr(item, "jaxpr", item))
+        case ClosedJaxpr():
+            yield from _content(item.consts)
+            yield from _program(item.jaxpr)
+        case Jaxpr():
+            yield from _program(item)
         case tuple() | list():
             yield f"{type(item).__name__} of {len(item)}"
             for part in item:

@@ -48,7 +48,7 @@ def starts(
     safe = sets.recoverable(wide) if sets else (system.constraint_values(wide) <= 0).all(axis=1)
     parts = [wide[safe][: round(settings.range_share * count)]]
     if policy:
-        half = np.clip(task.steps, probes.USUAL, probes.LONGEST) // 2
+        half = np.clip(task.steps // 2, probes.USUAL, probes.LONGEST // 2)
         own, steps = system.sample_starts(rng, count), min(task.steps, int(half))
         run = rollout(system, policy, own, steps, EXPLORATION, rng)
         parts.append(probes.visited([run], (count - len(parts[0])) * 3 // 4, rng))

@@ -12,7 +12,7 @@ from safeclone.safety.backup import scenarios
 from safeclone.system import Params, System
 from safeclone.task import Task
 
-USUAL, LONGEST = 200, 800
+USUAL, LONGEST = 100, 800
 """Probes from the task's starts stop after `LONGEST` steps. Past `USUAL`, fewer of them run.
 
 Some states, such as those of a flying lap, are only reached long after a start.
@@ -46,7 +46,7 @@ def probe(
     margin: float,
     robust: bool,
 ) -> list[Trajectories]:
-    """Long episodes from the task's starts, and eight times as many short ones from its range.
+    """Long episodes from the task's starts, and four times as many short ones from its range.
 
     Half of the long ones have action noise, and half run in a corner of the uncertainty, if
     `robust`. Short ones begin where the backup recovers with `margin` to spare.
@@ -62,7 +62,7 @@ def probe(
         for upset in (Disturbance(action_noise=noise), corner)
     ]
     if sets is not None:
-        wide = system.sample_range(rng, 8 * episodes)
+        wide = system.sample_range(rng, 4 * episodes)
         wide = wide[sets.recoverable(wide, margin)]
         calls.append(partial(run, wide, min(task.steps, 2 * task.horizon)))
     return together(calls, threads=not system.black_box)

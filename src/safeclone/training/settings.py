@@ -73,8 +73,8 @@ class Settings(BaseModel):
     robust: bool = True
     candidates: int = Field(default=21, ge=6, le=512)
     backup_steps: int = Field(default=backup.STEPS, ge=1)
-    mining_episodes: int = Field(default=512, ge=1, le=100_000)
-    validation_episodes: int = Field(default=256, ge=0, le=100_000)
+    mining_episodes: int = Field(default=1024, ge=1, le=100_000)
+    validation_episodes: int = Field(default=512, ge=0, le=100_000)
 
     safety_weight: float = Field(default=1.0, ge=0)
     safety_growth: float = Field(default=0.1, ge=0, le=100)

@@ -29,7 +29,10 @@ from safeclone.training.summary import summarise
 FINAL_RATE = 0.02
 """The learning rate decays along a cosine to this share of its peak."""
 EARLY = 0.75
-"""Gradient steps use one core, so this share of a round's go on while it collects its labels."""
+"""Gradient steps use one core, so this share of a round's go on while it collects its labels.
+
+That is from the third round on, when there are labels and safety states to learn from already.
+"""
 VALIDATION_NOISE, MINING_NOISE = 0.05, 0.1
 
 
@@ -120,7 +123,7 @@ class Trainer:
             state = self._store(state, sets, *self._log, tally)
         pieces = self._demonstrations(policy, state.method.params, sets, index)
         collect = partial(next, pieces, dagger.nothing(self.system))
-        overlaps = 0 < index < settings.rounds and settings.epochs == 1
+        overlaps = 1 < index < settings.rounds and settings.epochs == 1
         early = int(EARLY * settings.iterations) if overlaps else 0
         for epoch, rates in enumerate(np.split(self._rates(index), settings.epochs)):
             (states, labels, failed), state = together(

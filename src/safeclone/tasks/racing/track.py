@@ -77,7 +77,8 @@ class Track:
             index = (s * float(1 / self.lengths[0])).astype(jnp.int32).clip(0, len(starts) - 1)
             pick = partial(_at, index)
         elif len(starts) > _FEW_ARCS:
-            pick = partial(_at, sum((s >= start).astype(jnp.int32) for start in starts[1:]))
+            index = jnp.asarray(sum((s >= start).astype(jnp.int32) for start in starts[1:]))
+            pick = partial(_at, index)
         else:
             pick = partial(_last_passed, [s >= start for start in starts[1:]])
 
