@@ -115,7 +115,14 @@ class Trainer:
             return self.network.actions(state.method.params, states)
 
         def learned(state: TrainState, rates: np.ndarray) -> TrainState:
+            if not len(rates):
+                return state
             method, more = fitting.fit(self.method, state, rates, settings, self.logged, rng)
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((method, more))):
+                raise RunError(
+                    f"Training diverged in round {index + 1}: the loss or the weights are not "
+                    "finite. Lower learning_rate or safety_weight."
+                )
             losses.extend(more)
             return state._replace(method=method)
 
@@ -138,11 +145,6 @@ class Trainer:
             if sets and settings.corrects and not self._guards_labels and index and not epoch:
                 state = self._guard(state, sets, states, rng, tally)
             state = learned(state, rates[early:])
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.method, losses))):
-            raise RunError(
-                f"Training diverged in round {index + 1}: the loss or the weights are not finite. "
-                "Lower learning_rate or safety_weight."
-            )
 
         record = Record(
             float(np.sum(losses) / settings.iterations),
