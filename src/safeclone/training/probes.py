@@ -50,6 +50,9 @@ def probe(
 
     Half of the long ones have action noise, and half run in a corner of the uncertainty, if
     `robust`. Short ones begin where the backup recovers with `margin` to spare.
+
+    Where few long ones are affordable, more short ones begin at the task's starts. A start that
+    is rare, such as one just before a hairpin, would else never be tried.
     """
     system = task.system
     episodes = affordable(system, episodes)
@@ -57,14 +60,17 @@ def probe(
     corner = Corner(values=corners[rng.integers(len(corners))])
     run, steps = partial(rollout, system, policy), min(task.steps, LONGEST)
     each = -(-episodes * USUAL // (2 * max(steps, USUAL)))
+    noisy, short = Disturbance(action_noise=noise), min(task.steps, 2 * task.horizon)
+    plans = [(each, steps, noisy), (each, steps, corner), (2 * (episodes - 2 * each), short, noisy)]
     calls = [
-        partial(run, system.sample_starts(rng, each), steps, upset, *rng.spawn(1))
-        for upset in (Disturbance(action_noise=noise), corner)
+        partial(run, system.sample_starts(rng, count), length, upset, *rng.spawn(1))
+        for count, length, upset in plans
+        if count > 0
     ]
     if sets is not None:
         wide = system.sample_range(rng, 4 * episodes)
         wide = wide[sets.recoverable(wide, margin)]
-        calls.append(partial(run, wide, min(task.steps, 2 * task.horizon)))
+        calls.append(partial(run, wide, short))
     return together(calls, threads=not system.black_box)
 
 
