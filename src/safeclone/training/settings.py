@@ -53,14 +53,14 @@ class Settings(BaseModel):
     )
 
     effort: int = Field(default=0, ge=0, le=100)
-    rounds: int = Field(default=6, ge=1, le=10_000)
+    rounds: int = Field(default=5, ge=1, le=10_000)
     extra_rounds: Annotated[int, Field(ge=0, le=10_000)] | None = None
     epochs: int = Field(default=1, ge=1)
     iterations: int = Field(default=1536, ge=1)
     batch: int = Field(default=128, ge=1, le=65_536)
     learning_rate: float = Field(default=5e-3, gt=0)
 
-    episodes: int = Field(default=256, ge=1, le=65_536)
+    episodes: int = Field(default=320, ge=1, le=65_536)
     episode_steps: int = Field(default=24, ge=1)
     range_share: Share = 0.375
     expert_share: Share = 0.5
