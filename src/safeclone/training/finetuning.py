@@ -213,9 +213,14 @@ class Finetuner:
     def _sample(self, policy: Policy, index: int, lost: np.ndarray) -> tuple[Any, Any]:
         rng = seeds.stream(self.seed, "finetune", index)
         run = rollout(self.system, policy, *self.groups["noisy"], rng)
-        return self.objective.sample(policy, probes.visited([run], 8 * EPISODES, rng), lost, rng)
+        visited = probes.visited([run], 8 * EPISODES, rng)
+        # Speed is bought with reserve, and the fixed episodes are too few to show a rare failure.
+        runs = probes.probe(self.task, policy, None, rng, 8 * EPISODES, NOISE, 0, robust=True)
+        if len(failing := probes.before_failures(runs, 2 * self.task.horizon)):
+            visited = np.concatenate([visited, rng.choice(failing, len(visited) // 4)])
+        return self.objective.sample(policy, visited, lost, rng)
 
     def _validate(self, policy: Policy) -> tuple[int, int]:
         rng = seeds.stream(self.seed, "finetune", "validation")
-        runs = probes.probe(self.task, policy, None, rng, 4 * EPISODES, NOISE, 0, robust=True)
+        runs = probes.probe(self.task, policy, None, rng, 16 * EPISODES, NOISE, 0, robust=True)
         return probes.violations(runs)
