@@ -58,7 +58,8 @@ def pipeline(cache: Path, folder: Path) -> Iterator[Row]:
     from learning import fatrop_label, torch_step
     from peers import Fatrop
 
-    task, solver, settings, turns = sc.tasks.load("racing"), Fatrop(), sc.Settings(), []
+    task, solver, turns = sc.tasks.load("racing"), Fatrop(), []
+    settings = sc.Settings().sized(task.steps)
     inputs = np.random.default_rng(0).normal(size=(settings.labels, 17)).astype(np.float32)
     for turn in range(TURNS):
         run = folder / f"turn {turn}"

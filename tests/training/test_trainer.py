@@ -60,12 +60,9 @@ def test_a_step_repeats_and_leaves_its_state_alone(task, small):
     jax.tree.map(np.testing.assert_array_equal, (state, first), (before, second))
 
 
-def test_a_state_goes_on_at_a_higher_effort(task, small):
-    low, high = (sc.Trainer(task, sc.Settings(**small | {"rounds": 2}, effort=e)) for e in (1, 3))
-    state = low.step(low.init())
-    kept, after = state.labelled.filled, high.step(state).labelled
-    assert after.size > len(state.labelled.rows[0])
-    np.testing.assert_array_equal(after.filled[1][: len(kept[1])], kept[1])
+def test_long_episodes_get_more_rounds_unless_those_are_set():
+    assert [sc.Settings().sized(steps).rounds for steps in (160, 500, 501)] == [5, 5, 12]
+    assert sc.Settings(rounds=3).sized(2000).rounds == 3
 
 
 def test_a_log_with_unsafe_actions_gives_a_safe_policy(task, fit):

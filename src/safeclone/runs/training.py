@@ -85,7 +85,7 @@ def train(
         watchers = stack.enter_context(display(progress)), stack.enter_context(board(logs))
 
         def tell(stage: str, history: list[dict[str, Any]]) -> None:
-            most = config.settings.most_rounds
+            most = config.settings.sized(task.steps).most_rounds
             now = Progress(stage, len(history), most, (history or [{}])[-1])
             for watcher in watchers:
                 watcher(now)

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from safeclone.errors import InputError
 from safeclone.safety import backup
 
 MethodName = Literal["interleaved", "cloning", "filtered-cloning", "fused", "primal-dual"]
@@ -12,7 +13,9 @@ MAX_LABELS = 20_000_000
 MAX_SETS = 1_000_000
 
 SIZED = ("iterations", "episodes", "new_safety_states", "mining_episodes")
-STEPS_PER_EFFORT, MOST_EFFORT = 300, 5
+STEPS_PER_EFFORT, MOST_EFFORT = 500, 3
+ROUNDS, LONG_ROUNDS = 5, 12
+"""The latter is for episodes of over `STEPS_PER_EFFORT`, whose rare places are found slowly."""
 RARE, MOST_EXTRA = 0.002, 5
 """Extra rounds gain little once so small a share of validation episodes fail."""
 
@@ -53,7 +56,7 @@ class Settings(BaseModel):
     )
 
     effort: int = Field(default=0, ge=0, le=100)
-    rounds: int = Field(default=5, ge=1, le=10_000)
+    rounds: int = Field(default=0, ge=0, le=10_000)
     extra_rounds: Annotated[int, Field(ge=0, le=10_000)] | None = None
     epochs: int = Field(default=1, ge=1)
     iterations: int = Field(default=1536, ge=1)
@@ -107,12 +110,17 @@ class Settings(BaseModel):
     def sized(self, steps: int) -> Self:
         """With the budgets multiplied by `effort`, or else by one that suits episodes so long.
 
-        A long episode has more ground to cover, such as the bends of a long track.
+        A long episode has more ground to cover, such as the bends of a long track. The
+        result has a number of `rounds` too.
         """
         effort = self.effort or min(-(-steps // STEPS_PER_EFFORT), MOST_EFFORT)
         given = self.model_dump()
         larger = {name: given[name] * effort for name in SIZED}
-        return self.model_validate(given | larger | {"effort": 1})
+        rounds = self.rounds or (LONG_ROUNDS if steps > STEPS_PER_EFFORT else ROUNDS)
+        try:
+            return self.model_validate(given | larger | {"effort": 1, "rounds": rounds})
+        except ValidationError as error:
+            raise InputError(f"The effort is too high. {error.errors()[0]['msg']}.") from error
 
     @property
     def corrects(self) -> bool:
@@ -127,7 +135,8 @@ class Settings(BaseModel):
     @property
     def most_rounds(self) -> int:
         """The schedule, and every extra round that may follow it."""
-        return self.rounds + (MOST_EXTRA if self.extra_rounds is None else self.extra_rounds)
+        extra = MOST_EXTRA if self.extra_rounds is None else self.extra_rounds
+        return (self.rounds or ROUNDS) + extra
 
     def budget(self, failing: float) -> int:
         """The rounds in all, for a policy that fails in this share of validation episodes."""
@@ -139,7 +148,7 @@ class Settings(BaseModel):
     @property
     def labels(self) -> int:
         """The most labels that DAgger can collect."""
-        return self.rounds * self.episodes * self.episode_steps
+        return (self.rounds or ROUNDS) * self.episodes * self.episode_steps
 
     @property
     def safe_sets(self) -> int:

@@ -22,11 +22,11 @@ class Buffer(NamedTuple):
         return cls(rows, np.zeros((), np.int32))
 
     def added(self, rows: Any) -> Self:
-        """A copy with `rows` at its end. It grows if it must, as in a run of a lower effort."""
+        """A copy with `rows` at its end."""
         end = int(self.size) + len(jax.tree.leaves(rows)[0])
 
         def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-            old = np.pad(old, [(0, max(end - len(old), 0))] + [(0, 0)] * (old.ndim - 1))
+            old = np.array(old)
             old[int(self.size) : end] = new
             return old
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from pydantic import ValidationError
 
 from safeclone import experts, seeds
 from safeclone.batching import together
@@ -52,10 +51,7 @@ class Trainer:
     ) -> None:
         self.task, self.system = task, task.system
         checks.check_task(task)
-        try:
-            self.settings = settings = (settings or Settings()).sized(task.steps)
-        except ValidationError as error:
-            raise InputError(f"The effort is too high. {error.errors()[0]['msg']}.") from error
+        self.settings = settings = (settings or Settings()).sized(task.steps)
         self.network = network_of(self.system)
         self._weights = self.network.init(seeds.stream(settings.seed, "weights"), settings.hidden)
         self.expert = None if data and settings.log_only else experts.resolve(task)
