@@ -113,7 +113,7 @@ class Settings(BaseModel):
         A long episode has more ground to cover, such as the bends of a long track. The
         result has a number of `rounds` too.
         """
-        effort = self.effort or min(-(-steps // STEPS_PER_EFFORT), MOST_EFFORT)
+        effort = self.effort or min(max(-(-steps // STEPS_PER_EFFORT), 1), MOST_EFFORT)
         given = self.model_dump()
         larger = {name: given[name] * effort for name in SIZED}
         rounds = self.rounds or (LONG_ROUNDS if steps > STEPS_PER_EFFORT else ROUNDS)
