@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import scipy
 from pydantic import Field
-from scipy.spatial import KDTree
 
 from safeclone import seeds
 from safeclone.evaluation.closed_loop import check_size, run_blocks
@@ -230,7 +230,7 @@ class _Cloud:
         self.low, self.high = samples.min(axis=0), samples.max(axis=0)
         self.width = np.where(self.high > self.low, self.high - self.low, 1)
         self.free = np.array([len(np.unique(column)) > 16 for column in samples.T])
-        self.tree = KDTree(samples / self.width)
+        self.tree = scipy.spatial.KDTree(samples / self.width)
         self.reach = np.percentile(self.tree.query(self.tree.data[:512], k=2)[0][:, 1], 90)
 
     def near(

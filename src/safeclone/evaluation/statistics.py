@@ -2,7 +2,7 @@
 
 import math
 
-from scipy.special import betaincinv
+import scipy
 
 from safeclone.errors import InputError
 
@@ -12,7 +12,7 @@ def upper_bound(violating: int, episodes: int, confidence: float = 0.95) -> floa
     _check(violating, episodes, confidence)
     if violating == episodes:
         return 1.0
-    return float(betaincinv(violating + 1, episodes - violating, confidence))
+    return float(scipy.special.betaincinv(violating + 1, episodes - violating, confidence))
 
 
 def interval(violating: int, episodes: int, confidence: float = 0.95) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """The linear-quadratic regulator."""
 
 import numpy as np
-import scipy.linalg
+import scipy
 from numpy.typing import ArrayLike
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 from numpy.typing import ArrayLike
-from scipy.sparse.linalg import LinearOperator, lsqr
 
 from safeclone.errors import InputError
 from safeclone.methods.base import Problem
@@ -133,14 +133,15 @@ class _Network:
         flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(weight_gradient)])
         if not np.isfinite(flat).all():
             return np.full(self._like.shape, np.nan)
-        operator = LinearOperator(
+        operator = scipy.sparse.linalg.LinearOperator(
             (flat.size, self._like.size),
             matvec=lambda gradient: self.pull(self.weights, gradient),
             rmatvec=lambda move: self.push(self.weights, move).ravel(),
             dtype=float,
         )
         total = len(self._like) * flat.astype(float)
-        return lsqr(operator, total, atol=1e-5, btol=1e-5, iter_lim=50)[0].reshape(self._like.shape)
+        solved = scipy.sparse.linalg.lsqr(operator, total, atol=1e-5, btol=1e-5, iter_lim=50)
+        return solved[0].reshape(self._like.shape)
 
 
 def _try_block(network: _Network, errors: np.ndarray, steps: int) -> tuple[list, list]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from safeclone import report
 from safeclone.atomic import replacing
-from safeclone.batching import together
 from safeclone.errors import RunError
 from safeclone.evaluation import Evaluation, Evidence, gather
 from safeclone.evaluation.counterexamples import Recoverable
@@ -62,17 +61,21 @@ def conclude(
 
     The policy is saved first. The report comes last, and marks the run as finished.
     """
-    judge = partial(gather, task, policy, expert, recoverable)
-    if folder is None:
-        return Result(policy, judge(), dict(summary), None)
-    save_policy(folder, policy)
-    # The first use of the report imports Matplotlib, which need not hold up the simulation.
-    evidence, write_report = together([judge, lambda: report.write_report])
-    write_json(folder / TRAINING, {"format": 1, **summary})
-    write_json(folder / METRICS, evidence.to_json())
-    with replacing(folder / REPORT) as page:
-        write_report(page, task, policy, evidence, summary, settings)
+    if folder:
+        save_policy(folder, policy)
+    evidence = gather(task, policy, expert, recoverable)
+    if folder:
+        write_json(folder / TRAINING, {"format": 1, **summary})
+        write_json(folder / METRICS, evidence.to_json())
+        with replacing(folder / REPORT) as page:
+            report.write_report(page, task, policy, evidence, summary, settings)
     return Result(policy, evidence, dict(summary), folder)
+
+
+def preload() -> None:
+    """Import what only the end of a run needs, for a caller that has time to spare."""
+    for name in ("scipy.sparse.linalg", "scipy.spatial", "onnx", "safeclone.report.safety"):
+        import_module(name)
 
 
 def save_policy(folder: Path, policy: Policy) -> None:

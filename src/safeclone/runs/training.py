@@ -13,7 +13,7 @@ from safeclone.runs.cache import enable_compile_cache
 from safeclone.runs.config import Config
 from safeclone.runs.folder import CONFIG, MANIFEST, is_vacant, locked
 from safeclone.runs.progress import Progress, Watcher, board, display
-from safeclone.runs.publishing import Result, conclude, save_policy
+from safeclone.runs.publishing import Result, conclude, preload, save_policy
 from safeclone.runs.run import Run, Source, describe, input_files
 from safeclone.task import Task
 from safeclone.training import Settings, Trainer
@@ -96,7 +96,7 @@ def train(
             if earlier.finished:
                 checkpoint.discard(earlier.folder)
                 return Result.read(earlier.folder)
-        trainer = Trainer(task, config.settings, log)
+        trainer = Trainer(task, config.settings, log, preload if folder else tuple)
         if folder:
             manifest = describe(task, config, source, log)
             Run.create(folder, manifest, input_files(manifest, config, source, log))

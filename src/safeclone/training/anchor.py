@@ -5,8 +5,8 @@ from functools import lru_cache
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array
-from scipy.spatial import KDTree
 
 from safeclone import seeds
 from safeclone.batching import batched
@@ -29,7 +29,7 @@ class Coverage:
     def __init__(self, system: System, states: np.ndarray) -> None:
         self.system, self.states, self.network = system, states, network_of(system)
         sample = seeds.stream("coverage").permutation(len(states))[:MAPPED]
-        self.tree = KDTree(np.unique(self.network.inputs(states[sample]), axis=0))
+        self.tree = scipy.spatial.KDTree(np.unique(self.network.inputs(states[sample]), axis=0))
         gaps = self.tree.query(self.tree.data[:2000], k=2, eps=0.5)[0][:, 1]
         self.radius = float(np.median(gaps)) if self.tree.n > 1 else 0.0
 

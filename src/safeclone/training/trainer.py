@@ -41,6 +41,7 @@ class Trainer:
     Args:
         data: a log, as `(states, actions)`. With one, the task's expert is not used unless
             `settings.log_only` is false.
+        meanwhile: other work for this thread, to be done while the backup learns.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Trainer:
         task: Task,
         settings: Settings | None = None,
         data: tuple[np.ndarray, np.ndarray] | None = None,
+        meanwhile: Callable[[], object] = tuple,
     ) -> None:
         self.task, self.system = task, task.system
         checks.check_task(task)
@@ -71,6 +73,7 @@ class Trainer:
         def prepare() -> tuple[Policy, Expert | None]:
             policy, teacher = untrained(task, settings.hidden), self._teacher()
             self._rehearse(policy)
+            meanwhile()
             return policy, teacher
 
         # The backup learns on one core, while the interpreter traces the rest on another.
