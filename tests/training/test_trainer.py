@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 import safeclone as sc
 from safeclone.rollout import rollout
+from safeclone.training.probes import probe
 from safeclone.training.settings import METHODS
 
 
@@ -63,6 +64,16 @@ def test_a_step_repeats_and_leaves_its_state_alone(task, small):
 def test_long_episodes_get_more_rounds_unless_those_are_set():
     assert [sc.Settings().sized(steps).rounds for steps in (160, 500, 501)] == [5, 5, 12]
     assert sc.Settings(rounds=3).sized(2000).rounds == 3
+
+
+def test_probes_of_a_long_task_still_try_many_starts(task):
+    def tried(steps):
+        long, rng = replace(task, steps=steps), np.random.default_rng(0)
+        runs = probe(long, lambda x: 0 * x[:, :1], None, rng, 64, 0.1, 0, robust=True)
+        return [run.actions.shape[:2] for run in runs]
+
+    assert tried(100) == [(32, 100), (32, 100)]
+    assert tried(400) == [(8, 400), (8, 400), (96, 2 * task.horizon)]
 
 
 def test_a_log_with_unsafe_actions_gives_a_safe_policy(task, fit):
