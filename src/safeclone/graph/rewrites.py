@@ -90,11 +90,6 @@ def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
     return [lax.slice_in_dim(result, 0, k, axis=axis) for result in (-falling, order)]
 
 
-def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For a primitive whose parameters do not change its value."""
-    return lambda *operands, **_: function(*operands)
-
-
 REWRITES: dict[str, Callable[..., Array]] = {
     "acosh": lambda x: jnp.log(x + jnp.sqrt((x - 1) * (x + 1))),
     "add_any": jnp.add,
@@ -104,7 +99,7 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "asinh": lambda x: _near_zero(
         x, (0, -1 / 6), _sign(x) * jnp.log(jnp.abs(x) + jnp.sqrt(x * x + 1))
     ),
-    "cbrt": _plain(lambda x: _sign(x) * jnp.abs(x) ** (1 / 3)),
+    "cbrt": lambda x: _sign(x) * jnp.abs(x) ** (1 / 3),
     "ceil": lambda x: -jnp.floor(-x),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "cosh": lambda x: (jnp.exp(x) + jnp.exp(-x)) / 2,
@@ -113,21 +108,22 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "cumprod": _cumulative(jnp.multiply),
     "cumsum": _cumulative(jnp.add),
     "erfc": lambda x: 1 - lax.erf(x),
-    "exp2": _plain(lambda x: jnp.exp(x * float(np.log(2)))),
-    "log2": _plain(lambda x: jnp.log(x) / float(np.log(2))),
-    "expm1": _plain(lambda x: _near_zero(x, (1 / 2, 1 / 6), jnp.exp(x) - 1)),
+    "exp2": lambda x: jnp.exp(x * float(np.log(2))),
+    "log2": lambda x: jnp.log(x) / float(np.log(2)),
+    "expm1": lambda x: _near_zero(x, (1 / 2, 1 / 6), jnp.exp(x) - 1),
     "ge": lambda a, b: b <= a,
     "gt": lambda a, b: b < a,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: jnp.abs(x) < np.inf,
     "le_to": jnp.less_equal,
-    "log1p": _plain(_log1p),
+    "log1p": _log1p,
     "lt_to": jnp.less,
     "ne": lambda a, b: 1 - (a == b).astype(a.dtype),
+    "polynomial": lambda x, *terms, **_: functools.reduce(lambda y, a: y * x + a, terms[::-1]),
     "reduce_max": lambda x, *, axes, **_: -jnp.min(-x, axes),
     "reduce_prod": _product,
-    "round": _plain(_round_away),
-    "rsqrt": _plain(lambda x: 1 / jnp.sqrt(x)),
+    "round": lambda x, **_: _round_away(x),
+    "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "select_n": _select_n,
     "sign": _sign,
     "sinh": lambda x: _near_zero(x, (0, 1 / 6), (jnp.exp(x) - jnp.exp(-x)) / 2),

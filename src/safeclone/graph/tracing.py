@@ -91,6 +91,9 @@ def _translate(builder: Builder, equation: JaxprEqn, operands: list[Value]) -> l
             raise InputError(f"Cannot export {name!r} with a result of type {result.dtype}.")
     if name in _CALLS:
         return _inline(builder, params.get("jaxpr") or params["call_jaxpr"], operands)
+    if name == "call_hi_primitive":  # From JAX 0.12, a composite such as `searchsorted`.
+        expanded = jax.make_jaxpr(functools.partial(equation.primitive.to_lojax, **params))
+        return _inline(builder, expanded(*(atom.aval for atom in equation.invars)), operands)
     if not any(result.size for result in results):
         return [np.zeros(result.shape, result.dtype) for result in results]
     if not any(isinstance(operand, Traced) for operand in operands):
@@ -138,6 +141,8 @@ def _single(builder: Builder, equation: JaxprEqn, operands: list[Value], result:
     if name in ELEMENTWISE and params.get("rounding_method") != lax.RoundingMethod.AWAY_FROM_ZERO:
         return builder.elementwise(name, *operands)
     if name in REWRITES:
+        # Each version of JAX gives more functions this hint, which no back end here can follow.
+        params = {key: value for key, value in params.items() if key != "accuracy"}
         return _rewrite(builder, functools.partial(REWRITES[name], **params), operands)
     raise InputError(
         f"Cannot export the JAX operation {name!r} on {first.dtype} values "
@@ -186,7 +191,10 @@ def _scan(builder: Builder, operands: list[Value], **params: Any) -> list[Value]
     """Unroll a loop of fixed length."""
     if params["length"] > MAX_NODES:
         raise InputError(f"Cannot export a loop of more than {MAX_NODES:,} steps.")
-    first, count = params["num_consts"], params["num_carry"]
+    if "ft_in" in params:  # From JAX 0.12.
+        first, count, _ = map(len, params["ft_in"].unpack())
+    else:
+        first, count = params["num_consts"], params["num_carry"]
     carry, sequences = operands[first : first + count], operands[first + count :]
     direction = -1 if params["reverse"] else 1
     outputs = []
