@@ -37,11 +37,9 @@ def discretize(
     h, traced_once = dt / substeps, jax.jit(derivative)
 
     def move(state: PyTree, slope: PyTree, fraction: float) -> PyTree:
-        return (
-            jax.tree.map(lambda x, k: once(x + fraction * h * k), state, slope)
-            if fraction
-            else state
-        )
+        if not fraction:
+            return state
+        return jax.tree.map(lambda x, k: once(x + fraction * h * k), state, slope)
 
     def step(state: PyTree, *held: Any) -> PyTree:
         def substep(start: PyTree, _: None) -> tuple[PyTree, None]:

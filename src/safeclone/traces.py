@@ -8,7 +8,7 @@ trace, and so they make the key here.
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, wraps
+from functools import wraps
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -70,16 +70,18 @@ def _read(path: Path) -> bytearray | None:
 
 
 def _setup() -> tuple[str, ...]:
-    return _code(), jax.default_backend(), repr(sorted(jax.config.values.items()))
+    return _CODE, jax.default_backend(), repr(sorted(jax.config.values.items()))
 
 
-@cache
 def _code() -> str:
     """A checksum of this library's source, and of the versions of those that it traces."""
     checksum = hashlib.sha256(" ".join(map(version, ("jax", "jaxlib", "optax"))).encode())
     for path in sorted(_PACKAGE.rglob("*.py")):
         checksum.update(path.read_bytes())
     return checksum.hexdigest()
+
+
+_CODE = _code()  # At import, since an upgrade may replace the files under a running process.
 
 
 def _content(item: Any) -> Iterator[str]:

@@ -193,9 +193,8 @@ class Solver:
         def advance(state: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
             index, *rows = inputs
             reference, action, gain = (jnp.tile(row, tries) for row in rows)
-            correction = riccati.product(gain[:, 1:].swapaxes(0, 1), (state - reference)[:, None])[
-                :, 0
-            ]
+            offset = (state - reference)[:, None]
+            correction = riccati.product(gain[:, 1:].swapaxes(0, 1), offset)[:, 0]
             action = (action + sizes * gain[:, 0] + feedback * correction).clip(-1, 1)
             after = jax.vmap(self._next, -1, -1)(jnp.concatenate([state, action]))
             after = jnp.where(index < reach, after, state)
