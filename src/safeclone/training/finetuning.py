@@ -5,7 +5,8 @@ so a black-box simulator serves. They hold on the episodes that are listed here;
 safety elsewhere is measured afterwards, like any other's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import jax
@@ -95,7 +96,7 @@ class Finetuner:
     def init(self) -> TuningState:
         """The state before the first round."""
         optimizer = scpo.init(
-            self.problem, self._sample(self.start, 0, self.groups["range"].starts[:0])[0]
+            self.problem, self._sampler(self.start, 0)(self.groups["range"].starts[:0])[0]
         )
         history = np.zeros((self.rounds + 1, 3))
         history[0] = (optimizer.loss, *self._validate(self.start))
@@ -196,9 +197,9 @@ class Finetuner:
         change is made again, with the starts of those episodes in its minibatches.
         """
         starts, floors = self.groups["range"].starts, self.floors["range"]
-        lost = np.zeros(len(starts), bool)
+        sample, lost = self._sampler(policy, index), np.zeros(len(starts), bool)
         for _ in range(ATTEMPTS):
-            batch, minibatches = self._sample(policy, index, starts[lost])
+            batch, minibatches = sample(starts[lost])
             share = 1 - (index - 1) / self.rounds
             change = self.objective.propose(policy.weights, minibatches, share)
             room = self._margins(
@@ -210,7 +211,8 @@ class Finetuner:
             lost |= failing
         return batch, change
 
-    def _sample(self, policy: Policy, index: int, lost: np.ndarray) -> tuple[Any, Any]:
+    def _sampler(self, policy: Policy, index: int) -> Callable[[np.ndarray], tuple[Any, Any]]:
+        """From lost starts to a round's batches. Every attempt shares the simulation and draws."""
         rng = seeds.stream(self.seed, "finetune", index)
         run = rollout(self.system, policy, *self.groups["noisy"], rng)
         visited = probes.visited([run], 8 * EPISODES, rng)
@@ -218,7 +220,7 @@ class Finetuner:
         runs = probes.probe(self.task, policy, None, rng, 8 * EPISODES, NOISE, 0, robust=True)
         if len(failing := probes.before_failures(runs, 2 * self.task.horizon)):
             visited = np.concatenate([visited, rng.choice(failing, len(visited) // 4)])
-        return self.objective.sample(policy, visited, lost, rng)
+        return lambda lost: self.objective.sample(policy, visited, lost, deepcopy(rng))
 
     def _validate(self, policy: Policy) -> tuple[int, int]:
         rng = seeds.stream(self.seed, "finetune", "validation")
